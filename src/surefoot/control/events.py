@@ -1,0 +1,91 @@
+"""What a Controller returns. Later releases may add events and fields: ignore those you don't know."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from surefoot.text.thinking import Part
+
+Action = Literal["keep", "suppress", "end", "cooldown", "abstain", "after_end"]
+Status = Literal["applied", "late", "declined", "shadow"]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """Released text, which is final. Joined in order, these are the whole output. Offsets index that string."""
+
+    text: str
+    part: Part
+    injected: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """The first sentence that states a candidate for the final answer."""
+
+    start: int
+    end: int
+    sentence: str
+
+
+@dataclass(frozen=True, slots=True)
+class Neighbour:
+    """A past recheck that resembles this one."""
+
+    id: str
+    label: Literal["necessary", "unnecessary"]
+    score: float
+    text: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """What the policy makes of one onset sentence. It never depends on how the text was chunked."""
+
+    start: int
+    end: int
+    sentence: str
+    recheck: int
+    """Counts from 0. Adjacent onset sentences are one recheck, and share their number and estimate."""
+    score: float
+    """The detector's probability that the sentence starts a recheck."""
+    p_unnecessary: float | None
+    """At a 7:3 prior. None if the pool has too little to go by."""
+    vote: float | None
+    neighbours: tuple[Neighbour, ...]
+    action: Action
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Steer:
+    """A proposal: keep the first `keep` characters of the output, then write `text`. Always last in its list."""
+
+    keep: int
+    text: str
+    decision: Decision
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What became of a decision to suppress or end."""
+
+    decision: Decision
+    status: Status
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Slow work for the driver: call `ask` wherever blocking is fine, and pass the result to `reply`."""
+
+    ask: Callable[[], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Detection or retrieval failed. The rest of the output passes through unsteered."""
+
+    message: str
+
+
+Event = Text | Candidate | Decision | Steer | Outcome | Question | Failure

@@ -1,0 +1,78 @@
+"""Turn sentences into decisions. Nothing here knows about chunks, so chunking can't change a decision."""
+
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, NamedTuple
+
+from surefoot.control.events import Candidate, Decision
+from surefoot.control.protocols import CONTEXT, Detector, Estimate, Estimator, Move, Policy, Reading, Recheck
+from surefoot.text.sentences import Sentence
+
+
+class Verdict(NamedTuple):
+    event: Candidate | Decision
+    move: Move | None = None
+    """Set if there is something to write."""
+
+
+Judging = Generator[Callable[[], object], Any, Verdict | None]
+"""Yields slow work, and is sent its result."""
+
+
+class Judge:
+    def __init__(self, detector: Detector, estimator: Estimator, policy: Policy) -> None:
+        self._reader = detector.reader()
+        self._slow_reader = detector.slow
+        self._estimator = estimator
+        self._policy = policy
+        self.ended = False
+        self._before = ""
+        self._position = 0
+        self._answered = False
+        self._rechecks = 0
+        self._since_answer = 0
+        self._open: tuple[Estimate, Move] | None = None  # the recheck that the last sentence announced
+
+    def judge(self, sentence: Sentence) -> Judging:
+        verdict = None
+        opened, self._open = self._open, None
+        if not sentence.code:
+            read = self._reader.read
+            reading: Reading = (yield partial(read, sentence)) if self._slow_reader else read(sentence)
+            if reading.onset:
+                estimate, move = opened or (yield from self._weigh(sentence))
+                decision = Decision(
+                    *(sentence.start, sentence.end, sentence.text, self._rechecks - 1, reading.score),
+                    *(estimate.p_unnecessary, estimate.vote, estimate.neighbours, move.action, move.reason),
+                )
+                if move.action in ("suppress", "end"):
+                    verdict = Verdict(decision, move)
+                else:
+                    verdict, self._open = Verdict(decision), (estimate, move)
+            elif reading.answer and not self._answered:
+                self._answered = True
+                verdict = Verdict(Candidate(sentence.start, sentence.end, sentence.text))
+        self._before = f"{self._before}{sentence.text} "[-CONTEXT:]
+        self._position += len(sentence.text) + 1
+        return verdict
+
+    def _weigh(self, sentence: Sentence) -> Generator[Callable[[], object], Any, tuple[Estimate, Move]]:
+        recheck = Recheck(
+            onset=sentence.text,
+            before=self._before,
+            position=self._position,
+            answered=self._answered,
+            earlier=self._rechecks,
+            since_answer=self._since_answer,
+        )
+        self._rechecks += 1
+        self._since_answer += self._answered
+        look_up = partial(self._estimator.estimate, recheck)
+        estimate: Estimate = (yield look_up) if self._estimator.slow else look_up()
+        if self.ended:
+            return estimate, Move("after_end", "the thought would have been ended before this")
+        if not sentence.whole:
+            return estimate, Move("abstain", "the sentence stops inside a formula or code, or has no end")
+        move = self._policy.decide(recheck, estimate, sentence.step)
+        self.ended = move.action == "end"
+        return estimate, move

@@ -1,0 +1,78 @@
+"""What the Controller needs from a detector, an estimator and a policy."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from surefoot.control.events import Action, Neighbour
+from surefoot.text.sentences import Sentence
+
+CONTEXT = 1200
+"""Characters of earlier thinking that come with a recheck."""
+
+
+class Reading(NamedTuple):
+    score: float
+    onset: bool
+    answer: bool
+
+
+class Reader(Protocol):
+    """Reads the sentences of one thought, in order."""
+
+    def read(self, sentence: Sentence) -> Reading: ...
+
+
+class Detector(Protocol):
+    slow: bool
+
+    def reader(self) -> Reader: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recheck:
+    """A recheck as it starts: everything that is known before its outcome."""
+
+    onset: str
+    before: str
+    position: int = 0
+    """Characters of thinking before the onset."""
+    answered: bool = False
+    """Whether a candidate answer had been stated."""
+    earlier: int = 0
+    """Rechecks before this one."""
+    since_answer: int = 0
+    """How many of those followed the candidate answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    p_unnecessary: float | None
+    vote: float | None = None
+    neighbours: tuple[Neighbour, ...] = ()
+    doubt: str | None = None
+    """Why the estimate should not be acted on. Always set when there is none."""
+
+
+class Estimator(Protocol):
+    slow: bool
+
+    def estimate(self, recheck: Recheck) -> Estimate: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    action: Action
+    reason: str
+    text: str = ""
+    """What to write for `suppress` or `end`. For `end` the Controller adds the model's closing marker."""
+    replace: bool = False
+    """Write it in place of the onset sentence, not after it."""
+
+
+class Policy(Protocol):
+    """Holds the state of one request. It learns of its decisions only, never of whether they were applied."""
+
+    replaces: bool
+    """Whether it may replace an onset, so that each sentence must be held back until it is judged."""
+
+    def decide(self, recheck: Recheck, estimate: Estimate, step: int) -> Move: ...

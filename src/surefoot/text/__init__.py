@@ -1,0 +1,1 @@
+"""Reading model output as it streams: thinking and answer, sentences, terms. Standard library only."""
