@@ -1,0 +1,1 @@
+"""Finding recheck onsets and candidate answers in a thought."""

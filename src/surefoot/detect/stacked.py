@@ -1,0 +1,106 @@
+"""The detector: linear scores for a sentence's wording, then a small network that weighs them in context."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.control.protocols import Reading
+from surefoot.detect import features
+from surefoot.errors import SurefootError
+from surefoot.records import archive
+from surefoot.text.sentences import Sentence
+
+VERSION = 1
+FLOOR = -4.5
+"""A head is not asked about a sentence whose wording scores below this for it, which spares most sentences."""
+HEADS = {"onset": features.CUES.index("onset"), "answer": features.CUES.index("answer")}
+
+
+@dataclass(frozen=True)
+class Cues:
+    """The first stage: a row of weights for each bucket of hashed n-grams."""
+
+    weights: NDArray[np.int8]
+    step: NDArray[Any]
+    bias: NDArray[Any]
+
+    def score(self, hashes: list[int]) -> NDArray[Any]:
+        rows = self.weights.take(np.array(hashes) & (len(self.weights) - 1), axis=0)
+        return rows.sum(axis=0) * features.scale(len(hashes)) * self.step + self.bias  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The second stage for one question: a network with one hidden layer."""
+
+    inner: NDArray[Any]
+    inner_bias: NDArray[Any]
+    outer: NDArray[Any]
+    bias: float
+    threshold: float
+
+    def chance(self, context: NDArray[Any]) -> float:
+        logit = float(np.maximum(context @ self.inner + self.inner_bias, 0) @ self.outer) + self.bias
+        return 0.5 + 0.5 * math.tanh(0.5 * logit)
+
+
+@dataclass
+class StackedDetector:
+    cues: Cues
+    heads: dict[str, Head]
+    credit: str = ""
+    slow: bool = False
+
+    def reader(self) -> "_Reader":
+        return _Reader(self)
+
+    def save(self, path: Path) -> None:
+        arrays = {f"cues.{name}": array for name, array in vars(self.cues).items()}
+        numbers = {}
+        for name, head in self.heads.items():
+            arrays |= {f"{name}.{layer}": getattr(head, layer) for layer in ("inner", "inner_bias", "outer")}
+            numbers[name] = {"bias": head.bias, "threshold": head.threshold}
+        header = {"features": features.NAME, "heads": numbers, "credit": self.credit}
+        archive.write(path, "detector", VERSION, header, arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> "StackedDetector":
+        with archive.read(path, "detector", VERSION) as (header, arrays):
+            if header["features"] != features.NAME:
+                raise SurefootError(f"The detector {path} uses features that this release lacks: upgrade surefoot.")
+            cues = Cues(arrays["cues.weights"], arrays["cues.step"], arrays["cues.bias"])
+            archive.require(len(cues.weights).bit_count() == 1 and cues.score([0]).shape == (len(features.CUES),))
+            heads = {}
+            for name in HEADS:
+                inner, inner_bias, outer = (arrays[f"{name}.{layer}"] for layer in ("inner", "inner_bias", "outer"))
+                numbers = header["heads"][name]
+                heads[name] = Head(inner, inner_bias, outer, float(numbers["bias"]), float(numbers["threshold"]))
+                heads[name].chance(np.zeros(features.CONTEXT_SIZE))  # raises if the shapes don't fit
+            return cls(cues, heads, header["credit"])
+
+
+class _Reader:
+    def __init__(self, detector: StackedDetector) -> None:
+        self._cues = detector.cues
+        self._onset, self._answer = detector.heads["onset"], detector.heads["answer"]
+        self._context = features.Context()
+        self._answered = False
+
+    def read(self, sentence: Sentence) -> Reading:
+        text = features.normalise(sentence)
+        cues = self._cues.score(features.wording(text))
+        maybe_onset = cues[HEADS["onset"]] > FLOOR
+        maybe_answer = not self._answered and cues[HEADS["answer"]] > FLOOR
+        score, onset, answer = 0.0, False, False
+        if maybe_onset or maybe_answer:
+            context = self._context.describe(sentence, text, cues)
+            score = self._onset.chance(context) if maybe_onset else 0.0
+            onset = score > self._onset.threshold
+            if maybe_answer and not onset:
+                answer = self._answered = self._answer.chance(context) > self._answer.threshold
+        self._context.add(text, cues)
+        return Reading(score, onset, answer)

@@ -1,0 +1,1 @@
+"""The pool of past rechecks, and what it says about a new one."""

@@ -1,0 +1,134 @@
+"""A pool's units in columns, with their terms as hashes."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.errors import SurefootError
+from surefoot.experience.units import FINGERPRINT_SIZE, Unit, fingerprint, situation
+from surefoot.records.archive import Arrays, require
+from surefoot.text.terms import hashed, phrases, terms
+
+PRIOR = 0.7
+"""The share of unnecessary rechecks that every estimate assumes: that of the paper's pool."""
+FIELDS = ("onset", "before", "after", "phrases")
+_COLUMNS = ("necessary", "chance", "situation", "problem")
+
+
+@dataclass(frozen=True)
+class Bags:
+    """Term counts of one field. Unit i has the next `lengths[i]` entries, in order of hash, not of the text."""
+
+    lengths: NDArray[Any]
+    terms: NDArray[Any]
+    """Indexes into the table's vocabulary."""
+    counts: NDArray[Any]
+
+    def units(self) -> NDArray[Any]:
+        return np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
+
+
+@dataclass(frozen=True)
+class Table:
+    window: int
+    """Characters kept on each side of an onset."""
+    ids: list[str]
+    models: list[str]
+    labellers: list[str]
+    texts: list[tuple[str, str, str]] | None
+    """Before, onset and after."""
+    necessary: NDArray[Any]
+    chance: NDArray[Any]
+    situation: NDArray[Any]
+    problem: NDArray[Any]
+    vocabulary: NDArray[Any]
+    bags: dict[str, Bags]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def weights(self) -> NDArray[Any]:
+        """Each unit's weight, with the commoner class scaled down until the two stand at 7:3."""
+        weights = 1 / self.chance.astype(float)
+        mass = np.array([weights[~self.necessary].sum() / PRIOR, weights[self.necessary].sum() / (1 - PRIOR)])
+        return weights * (mass.min() / np.maximum(mass, 1e-9))[self.necessary.astype(int)]  # type: ignore[no-any-return]
+
+    @cached_property
+    def groups(self) -> NDArray[Any]:
+        """A number for each problem. Units that name no problem stand alone."""
+        mixed = self.problem.astype(np.uint64) @ np.cumprod(np.full(FINGERPRINT_SIZE, 65599, np.uint64))
+        return np.unique(np.where(mixed == 0, np.arange(len(self), dtype=np.uint64), mixed), return_inverse=True)[1]
+
+    def look_up(self, hashes: Iterable[int]) -> NDArray[Any]:
+        """Vocabulary indexes of those hashes that the pool has."""
+        wanted = np.fromiter(hashes, np.uint32)
+        found = self.vocabulary.searchsorted(wanted)
+        return found[self.vocabulary.take(found, mode="clip") == wanted]  # type: ignore[no-any-return]
+
+    @classmethod
+    def of(cls, units: Iterable[Unit], window: int, keep_text: bool) -> "Table":
+        ids: dict[str, None] = {}
+        models, labellers, texts, necessary, chance, situations, problems = [], [], [], [], [], [], []
+        raw = {field: (array("I"), array("I"), array("B")) for field in FIELDS}
+        for unit in units:
+            if unit.id in ids:
+                raise SurefootError(f"Two units have the id {unit.id!r}.")
+            ids[unit.id] = None
+            before, after = unit.before[-window:], unit.after[:window]
+            found = (*(hashed(terms(text)) for text in (unit.onset, before, after)), phrases(unit.onset))
+            for (lengths, hashes, counts), field in zip(raw.values(), found, strict=True):
+                bag = sorted(Counter(field).items())
+                lengths.append(len(bag))
+                hashes.extend([term for term, _ in bag])
+                counts.extend([min(count, 255) for _, count in bag])
+            if keep_text:
+                texts.append((before, unit.onset, after))
+            models.append(unit.model)
+            labellers.append(unit.labeller)
+            necessary.append(unit.necessary)
+            chance.append(unit.chance)
+            situations.append(situation(unit))
+            problems.append(fingerprint(unit.problem))
+        vocabulary = np.unique(np.concatenate([np.array(hashes, np.uint32) for _, hashes, _ in raw.values()]))
+        index_type = np.min_scalar_type(len(vocabulary))
+        bags = {
+            field: Bags(np.array(lengths), vocabulary.searchsorted(hashes).astype(index_type), np.array(counts))
+            for field, (lengths, hashes, counts) in raw.items()
+        }
+        return cls(
+            *(window, list(ids), models, labellers, texts if keep_text else None),
+            *(np.array(necessary, bool), np.array(chance, np.float32), np.array(situations, np.int32)),
+            *(np.array(problems, np.uint16), vocabulary, bags),
+        )
+
+    def pack(self) -> tuple[dict[str, Any], Arrays]:
+        header = {name: getattr(self, name) for name in ("window", "ids", "models", "labellers", "texts")}
+        arrays = {name: getattr(self, name) for name in (*_COLUMNS, "vocabulary")}
+        for field, bags in self.bags.items():
+            arrays |= {f"{field}.{name}": column for name, column in vars(bags).items()}
+        return header, arrays
+
+    @classmethod
+    def unpack(cls, header: dict[str, Any], arrays: Arrays) -> "Table":
+        table = cls(
+            **{name: header[name] for name in ("window", "ids", "models", "labellers", "texts")},
+            **{name: arrays[name] for name in (*_COLUMNS, "vocabulary")},
+            bags={f: Bags(arrays[f"{f}.lengths"], arrays[f"{f}.terms"], arrays[f"{f}.counts"]) for f in FIELDS},
+        )
+        size = len(table)
+        require(isinstance(table.window, int) and table.window > 0 and table.necessary.dtype == bool)
+        require(len(table.models) == len(table.labellers) == size and len(table.texts or table.ids) == size)
+        require(table.necessary.shape == table.chance.shape == (size,) and (table.chance > 0).all())
+        require(table.situation.shape == (size, 4) and table.problem.shape == (size, FINGERPRINT_SIZE))
+        for bags in table.bags.values():
+            require(all(column.dtype.kind == "u" and column.ndim == 1 for column in vars(bags).values()))
+            require(len(bags.lengths) == size and bags.lengths.sum() == len(bags.terms) == len(bags.counts))
+            require(bags.terms.max(initial=0) < len(table.vocabulary))
+        return table

@@ -1,0 +1,1 @@
+"""Files: what users hand in, and what surefoot stores."""

@@ -1,0 +1,148 @@
+"""Read rows of JSON as people save them: gzipped or not, in lines or an array, with any BOM and line ending."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, TextIO
+
+from surefoot.errors import SurefootError
+
+MAX_LINE = 16 << 20
+MAX_WHOLE = 256 << 20
+"""Characters in a file that must be read whole: a JSON array, or plain text."""
+_GAP = re.compile(r"[\s,]*")
+_ESCAPED = re.compile("[\udc80-\udcff]")
+
+OnError = Callable[[SurefootError], None]
+
+
+class Row(NamedTuple):
+    where: str
+    number: int
+    """Its line, or its place in an array. Counts from 1."""
+    fields: dict[str, Any]
+    """Keys are trimmed and in lower case."""
+
+
+def fail(error: SurefootError) -> NoReturn:
+    raise error
+
+
+def read_rows(path: Path, on_error: OnError = fail, plain: str | None = None) -> Iterator[Row]:
+    """Yield the objects in `path` ("-" is standard input). A broken line goes to `on_error`, and reading goes on.
+
+    If `plain` names a field, a file that isn't JSON becomes one row with its whole text in that field.
+    """
+    name = "standard input" if str(path) == "-" else str(path)
+    with _open(path, name) as file:
+        head = _read_head(file)
+        start = "".join(head).lstrip()
+        named_json = bool({".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes})
+        if "\0" in start:
+            raise SurefootError(f"{name} is not a text file.")
+        if re.match(r"\[\s*(\{\s*[\"}]|\]\s*$)|\{[ \t\r]*\n\s*\"", start) or (named_json and start[:1] == "["):
+            yield from _document(_read_rest(head, file, name), name, on_error)
+        elif plain and start and not named_json and not re.search(r'^\s*\{\s*"', start, re.MULTILINE):
+            text = _read_rest(head, file, name)
+            if bad := _ESCAPED.search(text):
+                raise SurefootError(f"{name}, line {text.count(chr(10), 0, bad.start()) + 1}: {_NOT_UTF8}.")
+            yield Row(name, 1, {plain: text})
+        else:
+            yield from _lines(chain(head, iter(lambda: file.readline(MAX_LINE + 1), "")), name, on_error)
+
+
+_NOT_UTF8 = "the text is not UTF-8, so save the file as UTF-8"
+
+
+@contextmanager
+def _open(path: Path, name: str) -> Iterator[TextIO]:
+    try:
+        with ExitStack() as stack:
+            raw: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+            if not hasattr(raw, "peek"):
+                raw = io.BufferedReader(raw)
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                raw = stack.enter_context(gzip.open(raw))
+            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            # Line endings stay as they are, since offsets index the text as given.
+            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "surrogateescape", newline="")
+            stack.callback(text.detach)
+            yield text
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise SurefootError(f"{name} is damaged or cut short.") from error
+    except OSError as error:
+        raise SurefootError(f"Can't read {name}: {error.strerror}.") from error
+
+
+def _read_head(file: TextIO) -> list[str]:
+    """Up to the second line that isn't blank: enough to tell the file's shape."""
+    head: list[str] = []
+    filled = 0
+    while filled < 2 and len(head) < 10_000 and (line := file.readline(MAX_LINE + 1)):
+        head.append(line)
+        filled += not line.isspace()
+    return head
+
+
+def _read_rest(head: list[str], file: TextIO, name: str) -> str:
+    text = "".join(head) + file.read(MAX_WHOLE)
+    if len(text) > MAX_WHOLE:
+        raise SurefootError(f"{name} is over {MAX_WHOLE >> 20} MB: save it as JSON Lines, which may be any size.")
+    return text
+
+
+def _lines(lines: Iterator[str], name: str, on_error: OnError) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        where = f"{name}, line {number}"
+        if len(line) > MAX_LINE:
+            raise SurefootError(f"{where}: the line is over {MAX_LINE >> 20} MB, which is the limit.")
+        if line := line.strip().lstrip("\ufeff").removesuffix(","):  # joined files keep their BOMs
+            try:
+                value = json.loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                on_error(SurefootError(f"{where}: {_not_json(error)}."))
+            else:
+                yield from _row(value, line, where, number, on_error)
+
+
+def _document(text: str, name: str, on_error: OnError) -> Iterator[Row]:
+    """An array, or objects spread over several lines. Nothing after a fault can be trusted, so one ends it."""
+    decoder = json.JSONDecoder(strict=False)
+    at = len(text) - len(text.lstrip())
+    array = text[at] == "["
+    at, counted, line, number = at + array, 0, 1, 0
+    while (gap := _GAP.match(text, at)) and (start := gap.end()) < len(text):
+        line, counted, number = line + text.count("\n", counted, start), start, number + 1
+        if array and text[start] == "]":
+            at, array = start + 1, False
+            continue
+        try:
+            value, at = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise SurefootError(f"{name}, line {getattr(error, 'lineno', line)}: {_not_json(error)}.") from error
+        yield from _row(value, text[start:at], f"{name}, line {line}", number, on_error)
+    if array:
+        raise SurefootError(f"{name}, line {text.count(chr(10)) + 1}: the array is never closed.")
+
+
+def _row(value: Any, source: str, where: str, number: int, on_error: OnError) -> Iterator[Row]:
+    if not source.isascii() and _ESCAPED.search(source):
+        on_error(SurefootError(f"{where}: {_NOT_UTF8}."))
+    elif not isinstance(value, dict):
+        on_error(SurefootError(f"{where}: expected a JSON object, such as {{\"thinking\": \"...\"}}."))
+    else:
+        yield Row(where, number, {key.strip().lower(): item for key, item in value.items()})
+
+
+def _not_json(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at').lower()} at column {error.colno})"
+    return "the JSON is nested too deeply, or holds too long a number"

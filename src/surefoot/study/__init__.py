@@ -1,0 +1,1 @@
+"""Making detectors and pools from labelled traces. Needs the `train` extra."""

@@ -1,0 +1,151 @@
+"""Train the stacked detector."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+
+from surefoot.detect import features
+from surefoot.detect.stacked import FLOOR, HEADS, Cues, Head, StackedDetector
+from surefoot.study.corpus import Span, Trace
+from surefoot.text.sentences import Sentence, split
+
+INNER_FOLDS = 4
+NETWORKS = 3  # averaged, which is the same as one wider network
+MOST_RETHINKS = 0.03
+"""The share of rethinks on which the onset threshold may fire."""
+MOST_PREMATURE = 0.05
+"""The share of traces in which the answer threshold may let a recheck before the real first answer count as after."""
+
+
+@dataclass
+class _Table:
+    """One row for each sentence of each trace."""
+
+    sentences: list[Sentence]
+    texts: list[bytes]
+    trace: NDArray[Any]
+    wording: Any
+    labels: dict[str, NDArray[Any]]
+
+
+def train_detector(traces: Sequence[Trace], buckets: int = 1 << 18) -> StackedDetector:
+    table = _tabulate(traces, buckets)
+    # The second stage must see the first as it will be in use: on problems that it was not fitted to.
+    fold = np.array([trace.fold(INNER_FOLDS, salt=1) for trace in traces])[table.trace]
+    scores = np.zeros((len(fold), len(features.CUES)))
+    for held_out in np.unique(fold):
+        cues = _fit_cues(table, fold != held_out)
+        scores[fold == held_out] = table.wording[fold == held_out] @ (cues.weights * cues.step) + cues.bias
+    context = _describe(table, scores)
+    labels = table.labels
+
+    asked = scores[:, HEADS["onset"]] > FLOOR
+    onset, chances = _fit_head(context, labels["onset"], asked, 1.0 + labels["rethink"])
+    onset_head = Head(*onset, _onset_threshold(chances * asked, labels))
+
+    asked = scores[:, HEADS["answer"]] > FLOOR
+    answer, chances = _fit_head(context, labels["answer"], asked & labels["unanswered"], np.ones(len(asked)))
+    answer_head = Head(*answer, _answer_threshold(chances * asked, table))
+    return StackedDetector(_fit_cues(table, fold >= 0), {"onset": onset_head, "answer": answer_head})
+
+
+def _label(trace: Trace, sentence: Sentence) -> dict[str, bool]:
+    def starts(spans: Sequence[Span]) -> bool:
+        return any(sentence.start <= start < sentence.end for start, _ in spans)
+
+    onset = any(starts(check.onsets) for check in trace.rechecks)
+    return {
+        "onset": onset,
+        "rethink": starts(trace.rethinks),
+        "answer": trace.answered_by(sentence.end) and not trace.answered_by(sentence.start),
+        "checking": any(check.onsets[0][1] <= sentence.start < check.end for check in trace.rechecks),
+        "verdict": any(sentence.start < check.end <= sentence.end for check in trace.rechecks),
+        "onset_not_rethink": onset,
+        "reflective": onset or starts(trace.rethinks) or starts(trace.corrections),
+        "unanswered": not trace.answered_by(sentence.start),
+    }
+
+
+def _tabulate(traces: Sequence[Trace], buckets: int) -> _Table:
+    rows = [(i, sentence) for i, trace in enumerate(traces) for sentence in split(trace.thinking) if not sentence.code]
+    texts = [features.normalise(sentence) for _, sentence in rows]
+    hashes = [np.array(features.wording(text)) & (buckets - 1) for text in texts]
+    counts = np.array([len(row) for row in hashes])
+    values = np.repeat(features.scale(counts), counts)
+    wording = sparse.csr_matrix((values, np.concatenate(hashes), np.r_[0, counts.cumsum()]), (len(rows), buckets))
+    wording.sum_duplicates()
+    labelled = [_label(traces[i], sentence) for i, sentence in rows]
+    labels = {name: np.array([row[name] for row in labelled]) for name in labelled[0]}
+    return _Table([sentence for _, sentence in rows], texts, np.array([i for i, _ in rows]), wording, labels)
+
+
+def _fit_cues(table: _Table, rows: NDArray[Any]) -> Cues:
+    # Only the first answer is labelled, so what follows it is no evidence either way.
+    among = {"answer": table.labels["unanswered"], "onset_not_rethink": table.labels["reflective"]}
+    weights, bias = [], []
+    for cue in features.CUES:
+        used = rows & among.get(cue, True)
+        model = LogisticRegression(C=0.25, solver="liblinear", dual=True, tol=1.0, random_state=0)
+        model.fit(table.wording[used], table.labels[cue][used])
+        weights.append(model.coef_[0])
+        bias.append(model.intercept_[0])
+    matrix = np.array(weights).T
+    step = np.abs(matrix).max(axis=0) / 127
+    return Cues(np.ascontiguousarray(np.round(matrix / step), np.int8), step, np.array(bias))
+
+
+def _describe(table: _Table, scores: NDArray[Any]) -> NDArray[Any]:
+    described = np.empty((len(scores), features.CONTEXT_SIZE))
+    for row, (sentence, text, cues) in enumerate(zip(table.sentences, table.texts, scores, strict=True)):
+        if row == 0 or table.trace[row] != table.trace[row - 1]:
+            context = features.Context()
+        described[row] = context.describe(sentence, text, cues)
+        context.add(text, cues)
+    return described
+
+
+def _fit_head(
+    context: NDArray[Any], label: NDArray[Any], rows: NDArray[Any], weight: NDArray[Any]
+) -> tuple[tuple[NDArray[Any], NDArray[Any], NDArray[Any], float], NDArray[Any]]:
+    """A head's layers, with the standardisation folded in, and its chance for every row."""
+    mean, spread = context[rows].mean(axis=0), context[rows].std(axis=0) + 1e-6
+    standard = (context[rows] - mean) / spread
+    networks = []
+    for seed in range(NETWORKS):
+        network = MLPClassifier((12,), alpha=0.05, learning_rate_init=0.003, max_iter=25, random_state=seed)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # stopping early is meant
+            networks.append(network.fit(standard, label[rows], sample_weight=weight[rows]))
+    inner = np.hstack([network.coefs_[0] for network in networks]) / spread[:, None]
+    inner_bias = np.concatenate([network.intercepts_[0] for network in networks]) - mean @ inner
+    outer = np.concatenate([network.coefs_[1][:, 0] for network in networks]) / NETWORKS
+    bias = float(np.mean([network.intercepts_[1][0] for network in networks]))
+    logits = np.maximum(context @ inner + inner_bias, 0) @ outer + bias
+    return (inner, inner_bias, outer, bias), 0.5 + 0.5 * np.tanh(0.5 * logits)
+
+
+def _onset_threshold(chances: NDArray[Any], labels: dict[str, NDArray[Any]]) -> float:
+    def merit(threshold: float) -> tuple[bool, float]:
+        fired = chances > threshold
+        f1 = 2 * (fired & labels["onset"]).sum() / (fired.sum() + labels["onset"].sum())
+        return (fired & labels["rethink"]).sum() <= MOST_RETHINKS * labels["rethink"].sum(), f1
+
+    return max((percent / 100 for percent in range(20, 95, 2)), key=merit)
+
+
+def _answer_threshold(chances: NDArray[Any], table: _Table) -> float:
+    """The lowest threshold at which few traces are taken for answered at a recheck that precedes their answer."""
+    early = table.labels["onset"] & table.labels["unanswered"]
+    last_early = np.full(table.trace.max() + 1, -1)
+    np.maximum.at(last_early, table.trace[early], np.flatnonzero(early))
+    harmful = (np.arange(len(chances)) < last_early[table.trace]) & ~table.labels["onset"]
+    worst = np.zeros(len(last_early))
+    np.maximum.at(worst, table.trace[harmful], chances[harmful])
+    return float(np.quantile(worst, 1 - MOST_PREMATURE))
