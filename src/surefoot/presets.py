@@ -7,7 +7,7 @@ from pathlib import Path
 
 from surefoot.control.controller import BaseController
 from surefoot.control.policies import EndWhenAnswered, Suppress
-from surefoot.control.protocols import Policy
+from surefoot.control.protocols import Detector, Estimator, Policy
 from surefoot.detect.stacked import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience.estimators import Regression, Vote
@@ -66,7 +66,7 @@ class Steering:
     preset: Preset
     tau: float
     pool: Pool
-    detector: StackedDetector
+    detector: Detector
 
     @classmethod
     def of(
@@ -85,6 +85,10 @@ class Steering:
             pool = _load_pool(*_stamped(DATA / SHIPPED_POOL if pool is None else pool))
         loaded = _load_detector(*_stamped(DATA / SHIPPED_DETECTOR if detector is None else detector))
         return cls(chosen, chosen.tau if tau is None else tau, pool, loaded)
+
+    def parts(self, tools: bool = False) -> tuple[Detector, Estimator, Policy]:
+        """What a Controller for one request is made of."""
+        return self.detector, self.preset.estimator(self.pool), self.preset.policy(self.tau, may_end=not tools)
 
 
 class Controller(BaseController):
@@ -115,9 +119,7 @@ class Controller(BaseController):
         steering = Steering.of(preset, tau, pool, detector)
         self.preset = steering.preset.name
         super().__init__(
-            steering.detector,
-            steering.preset.estimator(steering.pool),
-            steering.preset.policy(steering.tau, may_end=not tools),
+            *steering.parts(tools),
             opened=left_open(prompt),
             shadow=shadow,
             strict=strict,

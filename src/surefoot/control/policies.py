@@ -29,7 +29,9 @@ class Suppress:
             return Move("keep", "probably unnecessary, but this thought has had its share of signals")
         self._signals += 1
         self._rest_until = step + self.cooldown
-        return Move("suppress", f"checks like this seldom find anything: {p:.2f} is above τ = {self.tau:g}", self.signal)
+        return Move(
+            "suppress", f"checks like this seldom find anything: {p:.2f} is above τ = {self.tau:g}", self.signal
+        )
 
 
 @dataclass(slots=True)

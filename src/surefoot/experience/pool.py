@@ -33,7 +33,9 @@ class Experience:
     def __init__(self, table: Table, name: str, fitted: tuple[Necessity, Familiarity] | None = None) -> None:
         necessary = int(table.necessary.sum())
         if necessary < round(K * (1 - PRIOR)) or len(table) - necessary < round(K * PRIOR):
-            has = f"has {necessary} necessary and {len(table) - necessary} unnecessary rechecks" if table else "is empty"
+            has = (
+                f"has {necessary} necessary and {len(table) - necessary} unnecessary rechecks" if table else "is empty"
+            )
             raise SurefootError(
                 f"{name} {has}, and a vote of {K} needs at least {K * (1 - PRIOR):.0f} necessary and "
                 f"{K * PRIOR:.0f} unnecessary."
@@ -71,8 +73,12 @@ class Experience:
         shown = nearest[:K]
         texts = table.texts
         return vote, tuple(
-            Neighbour(table.ids[i], "necessary" if found else "unnecessary", score, "".join(texts[i]) if texts else None)
-            for i, found, score in zip(shown.tolist(), table.necessary[shown].tolist(), scores[shown].tolist(), strict=True)
+            Neighbour(
+                table.ids[i], "necessary" if found else "unnecessary", score, "".join(texts[i]) if texts else None
+            )
+            for i, found, score in zip(
+                shown.tolist(), table.necessary[shown].tolist(), scores[shown].tolist(), strict=True
+            )
         )
 
 

@@ -69,7 +69,16 @@ def read(path: Path, kind: str, newest: int) -> Iterator[tuple[dict[str, Any], A
         yield header, arrays
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise SurefootError(f"Can't read the {kind} {path}: {error.strerror}.") from error
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, LookupError, TypeError, ValueError, RuntimeError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        OSError,
+        EOFError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+    ) as error:
         raise SurefootError(f"The {kind} {path} is damaged, or is not a surefoot {kind}.") from error
 
 

@@ -137,7 +137,7 @@ def _row(value: Any, source: str, where: str, number: int, on_error: OnError) ->
     if not source.isascii() and _ESCAPED.search(source):
         on_error(SurefootError(f"{where}: {_NOT_UTF8}."))
     elif not isinstance(value, dict):
-        on_error(SurefootError(f"{where}: expected a JSON object, such as {{\"thinking\": \"...\"}}."))
+        on_error(SurefootError(f'{where}: expected a JSON object, such as {{"thinking": "..."}}.'))
     else:
         yield Row(where, number, {key.strip().lower(): item for key, item in value.items()})
 

@@ -228,7 +228,9 @@ class Sentences:
         if text:
             start = self._offset + self._at + raw.index(text[0])
             code = bool(self._fence) or text.startswith(("```", "~~~"))
-            sentence = Sentence(text, start, start + len(text), self._step, self._newlines > 1, code, whole and not code)
+            sentence = Sentence(
+                text, start, start + len(text), self._step, self._newlines > 1, code, whole and not code
+            )
             self._newlines = 0
             self._count += 1
         if raw.endswith("\n"):

@@ -1,0 +1,51 @@
+"""The command line. A command's module is imported only when it is run, which keeps start-up short."""
+
+import io
+import sys
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from surefoot import __version__
+from surefoot.cli.terminal import complain
+from surefoot.errors import SurefootError
+
+COMMANDS = ("solve", "replay", "doctor")
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        return import_module(f"surefoot.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="surefoot")
+def surefoot() -> None:
+    """Skip the rechecks that a reasoning model doesn't need.
+
+    Settings come from flags, then SUREFOOT_* variables, then a TOML file.
+    """
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(surefoot.main(prog_name="surefoot", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        sys.exit(0)
+    except click.ClickException as error:
+        complain(error.format_message())
+        sys.exit(error.exit_code)
+    except (SurefootError, OSError) as error:
+        complain(str(error))
+        sys.exit(1)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(INTERRUPTED)

@@ -1,0 +1,90 @@
+"""Options that mean the same in every command, and where their values come from."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from surefoot.errors import SurefootError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+CONFIG_FILE = "surefoot.toml"
+_NUMBERS = {"tau": float, "max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "seed": int}
+_SETTINGS: dict[str, type] = dict.fromkeys(("engine", "model", "preset", "pool", "detector"), str) | _NUMBERS
+
+
+def setting(name: str, help: str, **more: Any) -> Callable[[F], F]:
+    """A flag that may also be given as a SUREFOOT_* variable or in the TOML file."""
+    flag = f"--{name.replace('_', '-')}"
+    return click.option(
+        flag, type=_SETTINGS[name], envvar=f"SUREFOOT_{name.upper()}", help=help, show_default=True, **more
+    )
+
+
+def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def _read_config(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
+    path = Path(given or CONFIG_FILE)
+    if not given and not path.is_file():
+        return
+    import tomllib
+
+    try:
+        data = path.read_bytes()
+        table = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise SurefootError(f"Can't read the settings in {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise SurefootError(f"{path} is not valid TOML: {error}.") from error
+    ctx.default_map = {}
+    for key, value in table.items():
+        name = key.strip().lower().replace("-", "_")
+        if name not in _SETTINGS:
+            raise SurefootError(f"{path}: there is no setting {key!r}; there are {', '.join(_SETTINGS)}.")
+        try:
+            if isinstance(value, bool | list | dict):
+                raise ValueError(value)
+            value = _SETTINGS[name](str(value))
+        except ValueError as error:
+            wanted = {str: "a string", int: "a whole number", float: "a number"}[_SETTINGS[name]]
+            raise SurefootError(f"{path}: {key} must be {wanted}, not {value!r}.") from error
+        ctx.default_map[name] = str(path.parent / Path(value).expanduser()) if name in ("pool", "detector") else value
+
+
+engine = _together(
+    setting("engine", "A server's URL, or 'transformers'. Without it, llama.cpp runs embedded.", metavar="URL"),
+    setting(
+        "model", "A Hugging Face name, a GGUF file, or a server's name for it. In process: SmolLM3-3B.", metavar="NAME"
+    ),
+)
+common = _together(
+    setting(
+        "preset",
+        "'default', 'paper', or a version of the default such as 'default-1'.",
+        default="default",
+        metavar="NAME",
+    ),
+    setting("tau", "Skip a recheck if its chance of being unnecessary is above this. The presets use 0.8."),
+    setting("pool", "A pool of past rechecks, in place of the shipped one.", metavar="FILE"),
+    setting("detector", "A detector, in place of the shipped one.", metavar="FILE"),
+    click.option(
+        "--config",
+        envvar="SUREFOOT_CONFIG",
+        metavar="FILE",
+        is_eager=True,
+        expose_value=False,
+        callback=_read_config,
+        help=f"A TOML file of settings. Without it, ./{CONFIG_FILE} is read if it exists.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+)
+explain = click.option("--explain", is_flag=True, help="Show each decision's scores and nearest past rechecks.")

@@ -1,0 +1,80 @@
+"""surefoot replay"""
+
+import json
+from pathlib import Path
+
+import click
+
+from surefoot.cli import options
+from surefoot.cli.decisions import as_fields, mark
+from surefoot.cli.terminal import complain, notify, show
+from surefoot.control.events import Candidate, Decision, Event, Text
+from surefoot.errors import SurefootError
+from surefoot.presets import DATA, Steering
+from surefoot.records.traces import read_traces
+from surefoot.run.replay import shadow_events
+
+_COMPLAINTS = 20
+
+
+@click.command("replay")
+@click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
+@options.common
+@options.explain
+@click.pass_context
+def command(ctx: click.Context, file: Path | None, as_json: bool, explain: bool, **settings: str | None) -> None:
+    """Show what surefoot would do on recorded traces, with no model.
+
+    FILE is JSON Lines (gzipped or not), a JSON array, or one trace as plain text; - is standard input. A row has
+    `thinking`, or `text` with the tags. Without FILE, a few bundled SmolLM3 traces are shown.
+    """
+    steering = Steering.of(**settings)  # type: ignore[arg-type]
+    broken = 0
+
+    def skip(error: SurefootError) -> None:
+        nonlocal broken
+        broken += 1
+        if broken <= _COMPLAINTS:
+            complain(str(error))
+
+    traces = cut = thought = 0
+    for trace in read_traces(file or DATA / "examples.jsonl", skip):
+        events = shadow_events(trace.text, steering, trace.tools)
+        if as_json:
+            rechecks = [as_fields(event, explain) for event in events if isinstance(event, Decision)]
+            click.echo(json.dumps({"id": trace.id, "preset": steering.preset.name, "rechecks": rechecks}))
+            continue
+        length, dropped = _show_trace(trace.id, events, explain)
+        traces, thought, cut = traces + 1, thought + length, cut + dropped
+    if traces:
+        show(
+            f"{traces} trace{'s' * (traces != 1)}, preset {steering.preset.name}: {cut / max(thought, 1):.0%} of the "
+            "thinking's characters follow an ending. This is an estimate: only a live run shows what is saved.",
+            bold=True,
+        )
+    if broken > _COMPLAINTS:
+        notify(f"{broken - _COMPLAINTS} more broken lines were skipped.")
+    ctx.exit(1 if broken else 0)
+
+
+def _show_trace(name: object, events: list[Event], explain: bool) -> tuple[int, int]:
+    """Returns the characters of thinking, and how many of them follow an ending."""
+    show(f"Trace {name}", bold=True)
+    length, ended_at = 0, None
+    for event in events:
+        if isinstance(event, Text) and event.part == "thinking":
+            length += len(event.text)
+        elif isinstance(event, Candidate | Decision):
+            show(f"{event.start:>7}  {' '.join(event.sentence.split())}", dim=ended_at is not None)
+            if isinstance(event, Candidate):
+                show("         [candidate answer]", fg="blue")
+            elif event.action != "after_end" or explain:
+                show(" " * 7, end="")
+                mark(event, explain)
+                ended_at = length if event.action == "end" else ended_at
+    if not any(isinstance(event, Decision) for event in events):
+        show("         No rechecks." if length else "         No thinking.")
+    if ended_at is not None:
+        show(f"         The thought would end after {ended_at:,} of its {length:,} characters.")
+    show("")
+    return length, 0 if ended_at is None else length - ended_at

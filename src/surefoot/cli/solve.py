@@ -1,0 +1,95 @@
+"""surefoot solve"""
+
+import asyncio
+import json
+import os
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from surefoot.cli import INTERRUPTED, options
+from surefoot.cli.decisions import as_fields
+from surefoot.cli.screen import Screen
+from surefoot.cli.terminal import notify
+from surefoot.engines import connect
+from surefoot.engines.base import Sampling
+from surefoot.errors import SurefootError
+from surefoot.presets import Steering
+from surefoot.run.diagnose import does_not_think
+from surefoot.run.reply import Reply
+from surefoot.run.solve import MAX_QUESTION, Request
+
+_DEFAULTS = Sampling()
+
+
+@click.command("solve")
+@click.argument("question")
+@click.option("--compare", is_flag=True, help="Also let the model finish unsteered, and show the tokens saved.")
+@options.engine
+@options.common
+@options.explain
+@options.setting("max_tokens", "The limit for the whole reply.", default=_DEFAULTS.max_tokens)
+@options.setting("temperature", "0 is greedy, which makes reasoning models loop.", default=_DEFAULTS.temperature)
+@options.setting("top_p", "Nucleus sampling.", default=_DEFAULTS.top_p)
+@options.setting("top_k", "0 turns it off.", default=_DEFAULTS.top_k)
+@options.setting("seed", "Makes a run repeatable on the same engine and machine.")
+@click.pass_context
+def command(ctx: click.Context, question: str, compare: bool, as_json: bool, explain: bool, **settings: Any) -> None:
+    """Stream a steered answer, marking each decision.
+
+    QUESTION may be - for standard input. A server's key is read from SUREFOOT_API_KEY.
+    """
+    if question == "-":
+        question = sys.stdin.buffer.read(4 * MAX_QUESTION + 4).decode("utf-8-sig", "surrogateescape").strip()
+    engine, model = settings.pop("engine"), settings.pop("model")
+    steering = Steering.of(*(settings.pop(name) for name in ("preset", "tau", "pool", "detector")))
+    request = Request.of(question, steering, Sampling(**settings))
+    screen = None if as_json else Screen(explain)
+    replies: list[Reply] = []
+
+    async def run() -> None:
+        key = os.environ.get("SUREFOOT_API_KEY")
+        async with connect(engine, model, api_key=key, window=request.window, notify=notify) as opened:
+            steered = request.steered(opened, screen.steered if screen else None)
+            replies.append(steered.reply)
+            await steered.finish()
+            if compare:
+                unsteered = request.unsteered(opened, steered, screen.unsteered if screen else None)
+                if screen:
+                    screen.start_unsteered(steered.reply)
+                await unsteered.finish()
+
+    try:
+        asyncio.run(run())
+    except KeyboardInterrupt:
+        ctx.exit(INTERRUPTED)
+    except SurefootError:
+        replies = [reply for reply in replies if reply.text]
+        raise
+    finally:  # whatever went wrong, show what there is
+        for reply in replies:
+            if screen:
+                screen.summarise(reply)
+            else:
+                click.echo(json.dumps({"version": 1, **_as_fields(reply, explain)}))
+            for warning in dict.fromkeys(reply.warnings + (reply.base.warnings if reply.base else [])):
+                notify(f"Warning: {warning}")
+    if not reply.thinking and (reply.answer or reply.finish == "stop"):
+        raise SurefootError(does_not_think(reply.model))
+
+
+def _as_fields(reply: Reply, explain: bool) -> dict[str, Any]:
+    fields = {
+        name: getattr(reply, name) for name in ("model", "preset", "answer", "thinking", "text", "finish", "warnings")
+    }
+    fields["tokens"] = {"total": reply.tokens.total, **asdict(reply.tokens)}
+    if reply.preset:
+        statuses = {outcome.decision.start: outcome.status for outcome in reply.outcomes}
+        fields["rechecks"] = [
+            as_fields(decision, explain) | {"outcome": statuses.get(decision.start)} for decision in reply.decisions
+        ]
+    if reply.base:
+        fields |= {"base": _as_fields(reply.base, explain), "saved": reply.saved}
+    return fields

@@ -1,0 +1,24 @@
+"""Printing. Text from a model, a server or a file stays text: it can't move the cursor or recolour the screen."""
+
+import os
+import re
+from typing import Any
+
+import click
+
+_CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def show(text: str, *, end: str = "\n", err: bool = False, **style: Any) -> None:
+    plain = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    click.echo(
+        (click.style(plain, **style) if style and not os.environ.get("NO_COLOR") else plain) + end, nl=False, err=err
+    )
+
+
+def notify(message: str) -> None:
+    show(message, err=True)
+
+
+def complain(message: str) -> None:
+    show(f"surefoot: {' '.join(message.splitlines())}", err=True, fg="red")

@@ -1,0 +1,54 @@
+"""Engines. Each adapter is imported only when it is chosen, so the base install needs none of their libraries."""
+
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+
+from surefoot.engines.base import Engine
+from surefoot.errors import EngineError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+_EXTRAS = {"local": ("xllamacpp", "huggingface_hub", "gguf"), "transformers": ("transformers", "torch")}
+
+
+def _to_stderr(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+@asynccontextmanager
+async def connect(
+    engine: str | None = None,
+    model: str | None = None,
+    *,
+    api_key: str | None = None,
+    window: int = 16384,
+    notify: Callable[[str], None] = _to_stderr,
+) -> AsyncIterator[Engine]:
+    """Open an engine: "local" (the default), "transformers", or the URL of a llama.cpp, Ollama, vLLM or SGLang server.
+
+    `window` is the context, in tokens, that the local engine sets aside. `notify` hears of downloads and loading.
+    """
+    engine = engine or "local"
+    if not all(map(find_spec, _EXTRAS.get(engine, ()))):
+        raise EngineError(
+            f"Running a model in process needs the '{engine}' extra (pip install '.[{engine}]' in surefoot's folder), "
+            "or give --engine the URL of a running server."
+        )
+    opened: Engine
+    if engine == "local":
+        from surefoot.engines.local import Local
+
+        opened = await Local.start(model or DEFAULT_MODEL, notify, window)
+    elif engine == "transformers":
+        from surefoot.engines.transformers import Transformers
+
+        opened = await Transformers.start(model or DEFAULT_MODEL, notify)
+    else:
+        from surefoot.engines.discover import discover
+
+        opened = await discover(engine, model, api_key, notify)
+    try:
+        yield opened
+    finally:
+        await opened.close()

@@ -1,0 +1,80 @@
+"""vLLM and SGLang, which share the OpenAI completions route and differ in how they render a chat."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, ClassVar
+
+from surefoot.engines.base import Engine, Finish, Messages, Piece, Sampling
+from surefoot.engines.http import Http
+
+
+class _Completions(Engine):
+    _detokenize_options: ClassVar[dict[str, Any]] = {}
+    _detokenize_field: str
+    _completion_options: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, http: Http, model: str, window: int | None) -> None:
+        self._http, self.model, self.window = http, model, window
+
+    async def _tokenize(self, **what: Any) -> list[int]:
+        reply = await self._http.call("/tokenize", {"model": self.model, **what})
+        with self._http.expecting("tokens"):
+            return list(reply["tokens"])
+
+    async def render(self, messages: Messages) -> str:
+        tokens = await self._tokenize(messages=list(messages))
+        reply = await self._http.call(
+            "/detokenize", {"model": self.model, "tokens": tokens, **self._detokenize_options}
+        )
+        with self._http.expecting("a prompt"):
+            return str(reply[self._detokenize_field])
+
+    async def count(self, text: str) -> int:
+        return len(await self._tokenize(prompt=text, add_special_tokens=False))
+
+    async def complete(self, prompt: str, sampling: Sampling, slot: int | None = None) -> AsyncGenerator[Piece, None]:
+        body = {
+            "model": self.model,
+            # As ids: the rendered text has its BOS already, and SGLang can't be told not to add another.
+            "prompt": await self._tokenize(prompt=prompt, add_special_tokens=False),
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "seed": sampling.seed,
+            "skip_special_tokens": False,
+            **self._completion_options,
+        }
+        seen, cached = 0, None
+        finish: Finish | None = None
+        async with aclosing(self._http.stream("/v1/completions", body)) as chunks:
+            async for chunk in chunks:
+                with self._http.expecting("a completion"):
+                    choice = chunk["choices"][0] if chunk["choices"] else {"text": ""}
+                    if choice.get("finish_reason") in ("stop", "length"):  # "abort" and "error" are no finish
+                        finish = choice["finish_reason"]
+                    usage = chunk.get("usage") or {}
+                    total = max(seen, usage.get("completion_tokens") or seen + bool(choice["text"]))
+                    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", cached)
+                    piece = Piece(choice["text"] + "", total - seen, finish, usage.get("prompt_tokens"), cached)
+                seen = total
+                yield piece
+
+    async def close(self) -> None:
+        await self._http.close()
+
+
+class Vllm(_Completions):
+    kind = "vLLM"
+    cache_advice = "Start it with --enable-prefix-caching, and --enable-prompt-tokens-details to have hits reported."
+    _detokenize_field = "prompt"
+    _completion_options: ClassVar[dict[str, Any]] = {"spaces_between_special_tokens": False}
+
+
+class SGLang(_Completions):
+    kind = "SGLang"
+    cache_advice = "Start it without --disable-radix-cache, and with --enable-cache-report to have hits reported."
+    _detokenize_field = "text"
+    _detokenize_options: ClassVar[dict[str, Any]] = {"skip_special_tokens": False}

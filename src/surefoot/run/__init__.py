@@ -1,0 +1,1 @@
+"""Driving a Controller over an engine."""

@@ -1,0 +1,94 @@
+"""Find out by trying whether an engine and its model can be steered."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Literal, NamedTuple
+
+from surefoot.engines.base import Engine, Piece, Sampling
+from surefoot.presets import SIGNAL
+from surefoot.text.thinking import Splitter, left_open
+
+_QUESTION = "A train covers 84 km in 72 minutes. How many kilometres does it cover in 2 hours?"
+_SMALL_WINDOW = 8192
+_CACHED_SHARE = 0.7  # caches work in blocks of up to 128 tokens, so the last part of a prompt may be read again
+_QUICK_SHARE = 0.5
+_MEASURABLE_SECONDS = 0.2
+
+
+class Check(NamedTuple):
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+
+
+def does_not_think(model: str) -> str:
+    return f"{model} answered without thinking, so there is nothing to steer: use a reasoning model, with thinking on."
+
+
+async def diagnose(engine: Engine) -> AsyncIterator[Check]:
+    yield Check("engine", "ok", f"{engine.kind}, serving {engine.model}.")
+    if engine.window is None:
+        yield Check("window", "warn", "The engine doesn't say how many tokens fit.")
+    elif engine.window < _SMALL_WINDOW:
+        yield Check("window", "warn", f"{engine.window} tokens, which long thoughts outgrow. {engine.window_advice}")
+    else:
+        yield Check("window", "ok", f"{engine.window} tokens.")
+    async with engine.slot() as slot:
+        yield await _thinking(engine, slot)
+        async for check in _resuming(engine, slot):
+            yield check
+
+
+async def _thinking(engine: Engine, slot: int | None) -> Check:
+    prompt = await engine.render([{"role": "user", "content": _QUESTION}])
+    opened = left_open(prompt)
+    splitter = Splitter(opened)
+    pieces, _ = await _take(engine, prompt, slot, 12)
+    parts = splitter.feed("".join(piece.text for piece in pieces))
+    if splitter.format and any(part == "thinking" and text.strip() for part, text in parts):
+        return Check("thinking", "ok", f"In {splitter.format.name}, opened by the {'template' if opened else 'model'}.")
+    return Check("thinking", "fail", does_not_think(engine.model))
+
+
+async def _resuming(engine: Engine, slot: int | None) -> AsyncIterator[Check]:
+    """Abort a leg and resume it, as a cut does. The prompt is new to the cache, and several of its blocks long."""
+    numbers = ", ".join(str(n * 37 % 101) for n in range(130))
+    prompt = await engine.render(
+        [{"role": "user", "content": f"List {secrets.token_hex(4)}: {numbers}. Add these up."}]
+    )
+    first, cold = await _take(engine, prompt, slot, 64, abort_after=4)
+    resumed, warm = await _take(engine, f"{prompt}{''.join(piece.text for piece in first)} {SIGNAL}\n\n1.", slot, 4)
+    if not resumed or resumed[-1].finish is None:
+        yield Check("resume", "fail", "The engine broke off when it was asked to continue an unfinished reply.")
+        return
+    yield Check("resume", "ok", "An aborted reply goes on from raw text.")
+    total, cached = resumed[-1].prompt_tokens, resumed[-1].cached_tokens
+    timing = f"the first token took {warm:.2f} s, against {cold:.2f} s for a new prompt"
+    if total and cached is not None:
+        hit, evidence = cached >= _CACHED_SHARE * total, f"{cached} of {total} tokens came from the cache"
+    elif cold < _MEASURABLE_SECONDS:
+        yield Check("cache", "warn", f"Can't tell whether resuming hits it: {timing}. {engine.cache_advice}")
+        return
+    else:
+        hit, evidence = warm < _QUICK_SHARE * cold, timing
+    if hit:
+        yield Check("cache", "ok", f"Resuming hits it: {evidence}.")
+    else:
+        yield Check("cache", "warn", f"Resuming misses it, so each cut is slow: {evidence}. {engine.cache_advice}")
+
+
+async def _take(
+    engine: Engine, prompt: str, slot: int | None, tokens: int, abort_after: int | None = None
+) -> tuple[list[Piece], float]:
+    """Some pieces of a completion, and the seconds until the first."""
+    taken: list[Piece] = []
+    start, waited = time.perf_counter(), 0.0
+    async with aclosing(engine.complete(prompt, Sampling(max_tokens=tokens, temperature=0), slot)) as pieces:
+        async for piece in pieces:
+            waited = waited or time.perf_counter() - start
+            taken.append(piece)
+            if len(taken) == abort_after:
+                break
+    return taken, waited

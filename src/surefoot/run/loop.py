@@ -1,0 +1,174 @@
+"""The one loop that drives a Controller over an engine. A request is made of legs, and each cut starts a new one."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from surefoot.control.controller import BaseController
+from surefoot.control.events import Decision, Event, Failure, Outcome, Question, Steer, Text
+from surefoot.engines.base import Engine, Messages, Piece, Sampling
+from surefoot.errors import EngineError
+from surefoot.run.reply import Reply
+from surefoot.text.thinking import Part
+
+_CHARACTERS_A_TOKEN = 3.5  # for engines that can't count
+_ROOM_AFTER_A_CUT = 16  # tokens of window that must be left, or the resume isn't worth making
+
+Listener = Callable[[Event], None]
+
+
+class Run:
+    """One request. `reply` holds all that has happened so far, even if `finish` is cancelled or fails.
+
+    `controller` is called with the rendered prompt. `prefix` is recorded output that is fed before anything is
+    generated, so a run can fork from another: at its first cut, or where the prefix ends.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        messages: Messages,
+        controller: Callable[[str], BaseController],
+        sampling: Sampling,
+        *,
+        prefix: Sequence[Piece] = (),
+        listener: Listener | None = None,
+    ) -> None:
+        self._engine, self._messages, self._sampling = engine, messages, sampling
+        self._make_controller, self._prefix, self._listener = controller, prefix, listener
+        self.reply = Reply(engine.model)
+        self.uncut: list[Piece] = []
+        """What the model wrote up to the first cut, and a little beyond: the prefix for an unsteered fork."""
+        self._ledger = self.reply.tokens
+        self._released: list[Text] = []
+        self._pieces = self.uncut  # since the last cut
+        self._pieces_start = 0
+
+    async def finish(self) -> Reply:
+        async with self._engine.slot() as slot:
+            self._prompt = await self._engine.render(self._messages)
+            self._ledger.prompt = await self._count(self._prompt)
+            self._controller = self._make_controller(self._prompt)
+            try:
+                cut = await self._leg(self._recorded())
+                while self.reply.finish == "interrupted":
+                    cut = await self._leg(self._generated(slot, resumed=cut))
+            finally:
+                self._record(self._controller.close())
+                self.reply.text = self._joined()
+                self.reply.thinking = self._joined("thinking").strip()
+                self.reply.answer = self._joined("answer").strip()
+        return self.reply
+
+    def _joined(self, part: Part | None = None) -> str:
+        return "".join(event.text for event in self._released if part in (None, event.part))
+
+    async def _count(self, text: str) -> int:
+        count = await self._engine.count(text)
+        self._ledger.estimated |= count is None
+        return math.ceil(len(text) / _CHARACTERS_A_TOKEN) if count is None else count
+
+    async def _recorded(self) -> AsyncGenerator[Piece, None]:
+        for piece in self._prefix:
+            yield piece
+
+    async def _generated(self, slot: int | None, resumed: bool) -> AsyncGenerator[Piece, None]:
+        engine, ledger = self._engine, self._ledger
+        written = self._joined()[: self._pieces_start] + "".join(piece.text for piece in self._pieces)
+        used = ledger.prompt + ledger.kept + ledger.injected
+        if written:
+            used = await engine.count(self._prompt + written) or used
+        limit = self._sampling.max_tokens - ledger.total
+        room = limit if engine.window is None else engine.window - used - 1
+        if room < 1 and not written:
+            raise EngineError(
+                f"The prompt has {'about ' * ledger.estimated}{used} tokens, and the engine's window is {engine.window}."
+            )
+        last = Piece("", 0, "length")
+        if min(limit, room) > 0:
+            sampling = replace(self._sampling, max_tokens=min(limit, room))
+            reread_before, last = ledger.reread, Piece("", 0)
+            async with aclosing(engine.complete(self._prompt + written, sampling, slot)) as pieces:
+                async for last in pieces:
+                    if resumed:
+                        ledger.reread = _reread(reread_before, last)
+                    yield last
+        else:
+            yield last
+        if last.finish is None:
+            raise EngineError(f"The {engine.kind} engine broke off its reply before the end.")
+        if last.finish == "length" and room < limit:
+            self.reply.warnings.append(f"The engine's window of {engine.window} tokens is full. {engine.window_advice}")
+        if last.prompt_tokens is not None and last.prompt_tokens < min(used / 2, used - 64):
+            self.reply.warnings.append(
+                f"The engine read {last.prompt_tokens} tokens of a prompt of about {used}, so it may have dropped the "
+                f"start. {engine.window_advice}"
+            )
+        elif ledger.estimated and last.prompt_tokens and not written:
+            ledger.prompt, ledger.estimated = last.prompt_tokens, False
+
+    async def _leg(self, source: AsyncGenerator[Piece, None]) -> bool:
+        """Feed pieces until they end or a proposal is applied. Returns whether one was."""
+        controller, finish = self._controller, None
+        async with aclosing(source):
+            async for piece in source:
+                self._pieces.append(piece)
+                self._ledger.kept += piece.tokens
+                finish = piece.finish
+                waiting = self._record(controller.feed(piece.text))
+                while waiting:
+                    if isinstance(waiting, Question):
+                        waiting = self._record(controller.reply(await asyncio.to_thread(waiting.ask)))
+                    elif finish is None and await self._apply(waiting):
+                        return True
+                    else:
+                        waiting = self._record(controller.decline())
+        if finish:
+            self.reply.finish = finish
+        return False
+
+    async def _apply(self, steer: Steer) -> bool:
+        """Accept the proposal, unless the token limit or the window leaves no room to go on after it."""
+        ledger, window = self._ledger, self._engine.window
+        injected = await self._count(steer.text)
+        if ledger.total + injected >= self._sampling.max_tokens:
+            return False
+        used = ledger.prompt + ledger.kept + ledger.injected + injected
+        if window is not None and used * (1.1 if ledger.estimated else 1) + _ROOM_AFTER_A_CUT > window:
+            return False
+        start = self._pieces_start
+        for piece in self._pieces:
+            if start >= steer.keep:
+                ledger.kept -= piece.tokens
+                ledger.discarded += piece.tokens
+            start += len(piece.text)
+        ledger.injected += injected
+        self._pieces, self._pieces_start = [], steer.keep + len(steer.text)
+        self._record(self._controller.accept())
+        return True
+
+    def _record(self, events: list[Event]) -> Steer | Question | None:
+        """Returns the event that the Controller is waiting on, if there is one."""
+        for event in events:
+            match event:
+                case Steer() | Question():
+                    return event
+                case Text():
+                    self._released.append(event)
+                case Decision():
+                    self.reply.decisions.append(event)
+                case Outcome():
+                    self.reply.outcomes.append(event)
+                case Failure():
+                    self.reply.warnings.append(f"Steering failed, so the rest ran unsteered: {event.message}")
+            if self._listener:
+                self._listener(event)
+        return None
+
+
+def _reread(before: int | None, piece: Piece) -> int | None:
+    if before is None or piece.prompt_tokens is None or piece.cached_tokens is None:
+        return None
+    return before + piece.prompt_tokens - piece.cached_tokens

@@ -1,0 +1,108 @@
+"""Ask one question, steered, and optionally unsteered as well."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from surefoot.control.controller import BaseController
+from surefoot.engines import connect
+from surefoot.engines.base import Engine, Messages, Piece, Sampling
+from surefoot.errors import SurefootError
+from surefoot.experience.pool import Pool
+from surefoot.presets import FilePath, Steering
+from surefoot.run.loop import Listener, Run
+from surefoot.run.reply import Reply
+from surefoot.text.thinking import left_open
+
+MAX_QUESTION = 1_000_000
+_DEFAULT_SAMPLING = Sampling()
+
+
+@dataclass(frozen=True)
+class Request:
+    """A question and its settings, checked before any model is loaded."""
+
+    messages: Messages
+    steering: Steering
+    sampling: Sampling
+
+    @classmethod
+    def of(cls, question: str | Messages, steering: Steering, sampling: Sampling) -> "Request":
+        messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
+        text = "".join(str(message.get("content") or "") for message in messages)
+        if not text.strip():
+            raise SurefootError("The question is empty.")
+        if len(text) > MAX_QUESTION:
+            raise SurefootError(f"The question is over {MAX_QUESTION:,} characters, which is the limit.")
+        if text != text.encode(errors="replace").decode():
+            raise SurefootError("The question is not valid UTF-8 text.")
+        return cls(messages, steering, sampling)
+
+    @property
+    def window(self) -> int:
+        """A context that holds the prompt, with its template, and the whole reply."""
+        return self.sampling.max_tokens + len(str(self.messages).encode()) // 2 + 1024
+
+    def steered(
+        self, engine: Engine, listener: Listener | None = None, prefix: Sequence[Piece] = (), strict: bool = False
+    ) -> Run:
+        controller = self._controller(strict=strict)
+        run = Run(engine, self.messages, controller, self.sampling, prefix=prefix, listener=listener)
+        run.reply.preset = self.steering.preset.name
+        return run
+
+    def unsteered(self, engine: Engine, steered: Run, listener: Listener | None = None) -> Run:
+        """The same reply as it would have gone on without its first cut. With no cut, nothing is generated again."""
+        controller = self._controller(shadow=True)
+        run = Run(engine, self.messages, controller, self.sampling, prefix=steered.uncut, listener=listener)
+        steered.reply.base = run.reply
+        return run
+
+    def _controller(self, **options: Any) -> Callable[[str], BaseController]:
+        return lambda prompt: BaseController(*self.steering.parts(), opened=left_open(prompt), defer=True, **options)
+
+
+async def asolve(
+    question: str | Messages,
+    *,
+    engine: Engine | str | None = None,
+    model: str | None = None,
+    preset: str = "default",
+    tau: float | None = None,
+    pool: Pool | FilePath | None = None,
+    detector: FilePath | None = None,
+    sampling: Sampling = _DEFAULT_SAMPLING,
+    compare: bool = False,
+    on_event: Listener | None = None,
+) -> Reply:
+    """Answer a question, or a list of chat messages, with steering. See docs/python.md.
+
+    `engine` is one that `connect` opened, or what `connect` takes. `on_event` hears the steered reply as it streams.
+    """
+    request = Request.of(question, Steering.of(preset, tau, pool, detector), sampling)
+
+    async def on(opened: Engine) -> Reply:
+        run = request.steered(opened, on_event)
+        await run.finish()
+        if compare:
+            await request.unsteered(opened, run).finish()
+        return run.reply
+
+    if isinstance(engine, Engine):
+        if model is not None:
+            raise SurefootError("An open engine has its model already: pass `model` to `connect`.")
+        return await on(engine)
+    async with connect(engine, model, window=request.window) as opened:
+        return await on(opened)
+
+
+def solve(question: str | Messages, **options: Any) -> Reply:
+    """`asolve` for code that has no event loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise SurefootError("An event loop is running here, as in a notebook: use `await surefoot.asolve(...)`.")
+    return asyncio.run(asolve(question, **options))
