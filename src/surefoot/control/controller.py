@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from surefoot.control.events import Decision, Event, Failure, Outcome, Question, Steer, Text
+from surefoot.control.events import Event, Failure, Outcome, Question, Steer, Text
 from surefoot.control.judge import Judge, Judging, Verdict
 from surefoot.control.protocols import Detector, Estimator, Policy
 from surefoot.errors import SurefootError
@@ -164,15 +164,20 @@ class BaseController:
             self._announce(verdict, events)
 
     def _announce(self, verdict: Verdict, events: list[Event]) -> None:
-        event, move = verdict
-        keep = event.start if move and move.replace else event.end
+        candidate, decision, move = verdict
+        if candidate:
+            self._release(candidate.end, events)
+            events.append(candidate)
+        if decision is None:
+            return
+        keep = decision.start if move and move.replace else decision.end
         self._release(keep, events)
-        events.append(event)
+        events.append(decision)
         if move is None:
             return
-        assert isinstance(event, Decision) and self._splitter.format
+        assert self._splitter.format
         if self._shadow or self._too_late():
-            events.append(Outcome(event, "shadow" if self._shadow else "late"))
+            events.append(Outcome(decision, "shadow" if self._shadow else "late"))
             return
         if not self._can_cut:  # whitespace that came with the full stop has to stay
             self._release(None, events)
@@ -180,7 +185,7 @@ class BaseController:
         text = move.text if spaced else f" {move.text}"
         if move.action == "end":
             text += self._splitter.format.ending
-        self._proposal = Steer(self._released, text, event)
+        self._proposal = Steer(self._released, text, decision)
         events.append(self._proposal)
 
     def _too_late(self) -> bool:

@@ -21,7 +21,7 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """The first sentence that states a candidate for the final answer."""
+    """The thought has stated a candidate for the final answer, most likely in this sentence. Comes at most once."""
 
     start: int
     end: int

@@ -10,8 +10,9 @@ from surefoot.text.sentences import Sentence
 
 
 class Verdict(NamedTuple):
-    event: Candidate | Decision
-    move: Move | None = None
+    candidate: Candidate | None
+    decision: Decision | None
+    move: Move | None
     """Set if there is something to write."""
 
 
@@ -34,11 +35,14 @@ class Judge:
         self._open: tuple[Estimate, Move] | None = None  # the recheck that the last sentence announced
 
     def judge(self, sentence: Sentence) -> Judging:
-        verdict = None
+        candidate = decision = write = None
         opened, self._open = self._open, None
         if not sentence.code:
             read = self._reader.read
             reading: Reading = (yield partial(read, sentence)) if self._slow_reader else read(sentence)
+            if (stated := reading.candidate) and not self._answered:
+                self._answered = True
+                candidate = Candidate(stated.start, stated.end, stated.text)
             if reading.onset:
                 estimate, move = opened or (yield from self._weigh(sentence))
                 decision = Decision(
@@ -46,15 +50,12 @@ class Judge:
                     *(estimate.p_unnecessary, estimate.vote, estimate.neighbours, move.action, move.reason),
                 )
                 if move.action in ("suppress", "end"):
-                    verdict = Verdict(decision, move)
+                    write = move
                 else:
-                    verdict, self._open = Verdict(decision), (estimate, move)
-            elif reading.answer and not self._answered:
-                self._answered = True
-                verdict = Verdict(Candidate(sentence.start, sentence.end, sentence.text))
+                    self._open = estimate, move
         self._before = f"{self._before}{sentence.text} "[-CONTEXT:]
         self._position += len(sentence.text) + 1
-        return verdict
+        return Verdict(candidate, decision, write) if candidate or decision else None
 
     def _weigh(self, sentence: Sentence) -> Generator[Callable[[], object], Any, tuple[Estimate, Move]]:
         recheck = Recheck(

@@ -13,7 +13,8 @@ CONTEXT = 1200
 class Reading(NamedTuple):
     score: float
     onset: bool
-    answer: bool
+    candidate: Sentence | None = None
+    """This sentence or an earlier one, the first time that the thought is known to have stated an answer."""
 
 
 class Reader(Protocol):

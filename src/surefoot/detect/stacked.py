@@ -16,8 +16,10 @@ from surefoot.text.sentences import Sentence
 
 VERSION = 1
 FLOOR = -4.5
-"""A head is not asked about a sentence whose wording scores below this for it, which spares most sentences."""
-HEADS = {"onset": features.CUES.index("onset"), "answer": features.CUES.index("answer")}
+"""A sentence whose wording scores below this for a cue is not an onset, or not an answer, whatever its context."""
+HEADS = ("onset", "answered")
+"""Whether a sentence starts a recheck; and, asked only at an onset, whether a candidate answer came before it."""
+ONSET = features.CUES.index("onset")
 
 
 @dataclass(frozen=True)
@@ -86,21 +88,24 @@ class StackedDetector:
 class _Reader:
     def __init__(self, detector: StackedDetector) -> None:
         self._cues = detector.cues
-        self._onset, self._answer = detector.heads["onset"], detector.heads["answer"]
+        self._onset, self._answer = detector.heads["onset"], detector.heads["answered"]
         self._context = features.Context()
         self._answered = False
 
     def read(self, sentence: Sentence) -> Reading:
         text = features.normalise(sentence)
         cues = self._cues.score(features.wording(text))
-        maybe_onset = cues[HEADS["onset"]] > FLOOR
-        maybe_answer = not self._answered and cues[HEADS["answer"]] > FLOOR
-        score, onset, answer = 0.0, False, False
-        if maybe_onset or maybe_answer:
-            context = self._context.describe(sentence, text, cues)
-            score = self._onset.chance(context) if maybe_onset else 0.0
-            onset = score > self._onset.threshold
-            if maybe_answer and not onset:
-                answer = self._answered = self._answer.chance(context) > self._answer.threshold
-        self._context.add(text, cues)
-        return Reading(score, onset, answer)
+        context, score, candidate = self._context, 0.0, None
+        if cues[ONSET] > FLOOR:
+            described = context.describe(sentence, cues)
+            score = self._onset.chance(described)
+        onset = score > self._onset.threshold
+        if not self._answered:
+            # A bare "so 25 - 20 = 5" shows itself to be the answer only by what the model does next.
+            if onset and context.best_answer > FLOOR and self._answer.chance(described) > self._answer.threshold:
+                candidate = context.best_sentence
+            elif not onset and features.plainly_answers(text):
+                candidate = sentence
+            self._answered = candidate is not None
+        context.add(sentence, cues)
+        return Reading(score, onset, candidate)

@@ -83,9 +83,8 @@ class Run:
         limit = self._sampling.max_tokens - ledger.total
         room = limit if engine.window is None else engine.window - used - 1
         if room < 1 and not written:
-            raise EngineError(
-                f"The prompt has {'about ' * ledger.estimated}{used} tokens, and the engine's window is {engine.window}."
-            )
+            size = f"about {used}" if ledger.estimated else used
+            raise EngineError(f"The prompt has {size} tokens, and the engine's window holds only {engine.window}.")
         last = Piece("", 0, "length")
         if min(limit, room) > 0:
             sampling = replace(self._sampling, max_tokens=min(limit, room))

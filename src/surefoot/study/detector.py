@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 
 from surefoot.detect import features
-from surefoot.detect.stacked import FLOOR, HEADS, Cues, Head, StackedDetector
+from surefoot.detect.stacked import FLOOR, ONSET, Cues, Head, StackedDetector
 from surefoot.study.corpus import Span, Trace
 from surefoot.text.sentences import Sentence, split
 
@@ -21,8 +21,8 @@ INNER_FOLDS = 4
 NETWORKS = 3  # averaged, which is the same as one wider network
 MOST_RETHINKS = 0.03
 """The share of rethinks on which the onset threshold may fire."""
-MOST_PREMATURE = 0.05
-"""The share of traces in which the answer threshold may let a recheck before the real first answer count as after."""
+ANSWERED_THRESHOLD = 0.9
+"""High, since ending a thought that has no answer costs far more than one more recheck."""
 
 
 @dataclass
@@ -30,7 +30,6 @@ class _Table:
     """One row for each sentence of each trace."""
 
     sentences: list[Sentence]
-    texts: list[bytes]
     trace: NDArray[Any]
     wording: Any
     labels: dict[str, NDArray[Any]]
@@ -47,14 +46,15 @@ def train_detector(traces: Sequence[Trace], buckets: int = 1 << 18) -> StackedDe
     context = _describe(table, scores)
     labels = table.labels
 
-    asked = scores[:, HEADS["onset"]] > FLOOR
-    onset, chances = _fit_head(context, labels["onset"], asked, 1.0 + labels["rethink"])
-    onset_head = Head(*onset, _onset_threshold(chances * asked, labels))
+    asked = scores[:, ONSET] > FLOOR
+    layers, chances = _fit_head(context, labels["onset"], asked, 1.0 + labels["rethink"], penalty=0.05)
+    onset = Head(*layers, _onset_threshold(chances * asked, labels))
 
-    asked = scores[:, HEADS["answer"]] > FLOOR
-    answer, chances = _fit_head(context, labels["answer"], asked & labels["unanswered"], np.ones(len(asked)))
-    answer_head = Head(*answer, _answer_threshold(chances * asked, table))
-    return StackedDetector(_fit_cues(table, fold >= 0), {"onset": onset_head, "answer": answer_head})
+    # Long traces have most of the onsets, but a thought is ended only once.
+    weight = 3 / np.sqrt(np.bincount(table.trace, labels["onset"]) + 1)[table.trace]
+    layers, _ = _fit_head(context, labels["after_answer"], labels["onset"], weight, penalty=1.0)
+    answered = Head(*layers, ANSWERED_THRESHOLD)
+    return StackedDetector(_fit_cues(table, fold >= 0), {"onset": onset, "answered": answered})
 
 
 def _label(trace: Trace, sentence: Sentence) -> dict[str, bool]:
@@ -70,26 +70,25 @@ def _label(trace: Trace, sentence: Sentence) -> dict[str, bool]:
         "verdict": any(sentence.start < check.end <= sentence.end for check in trace.rechecks),
         "onset_not_rethink": onset,
         "reflective": onset or starts(trace.rethinks) or starts(trace.corrections),
-        "unanswered": not trace.answered_by(sentence.start),
+        "after_answer": trace.answered_by(sentence.start),
     }
 
 
 def _tabulate(traces: Sequence[Trace], buckets: int) -> _Table:
     rows = [(i, sentence) for i, trace in enumerate(traces) for sentence in split(trace.thinking) if not sentence.code]
-    texts = [features.normalise(sentence) for _, sentence in rows]
-    hashes = [np.array(features.wording(text)) & (buckets - 1) for text in texts]
+    hashes = [np.array(features.wording(features.normalise(sentence))) & (buckets - 1) for _, sentence in rows]
     counts = np.array([len(row) for row in hashes])
     values = np.repeat(features.scale(counts), counts)
     wording = sparse.csr_matrix((values, np.concatenate(hashes), np.r_[0, counts.cumsum()]), (len(rows), buckets))
     wording.sum_duplicates()
     labelled = [_label(traces[i], sentence) for i, sentence in rows]
     labels = {name: np.array([row[name] for row in labelled]) for name in labelled[0]}
-    return _Table([sentence for _, sentence in rows], texts, np.array([i for i, _ in rows]), wording, labels)
+    return _Table([sentence for _, sentence in rows], np.array([i for i, _ in rows]), wording, labels)
 
 
 def _fit_cues(table: _Table, rows: NDArray[Any]) -> Cues:
     # Only the first answer is labelled, so what follows it is no evidence either way.
-    among = {"answer": table.labels["unanswered"], "onset_not_rethink": table.labels["reflective"]}
+    among = {"answer": ~table.labels["after_answer"], "onset_not_rethink": table.labels["reflective"]}
     weights, bias = [], []
     for cue in features.CUES:
         used = rows & among.get(cue, True)
@@ -104,23 +103,23 @@ def _fit_cues(table: _Table, rows: NDArray[Any]) -> Cues:
 
 def _describe(table: _Table, scores: NDArray[Any]) -> NDArray[Any]:
     described = np.empty((len(scores), features.CONTEXT_SIZE))
-    for row, (sentence, text, cues) in enumerate(zip(table.sentences, table.texts, scores, strict=True)):
+    for row, (sentence, cues) in enumerate(zip(table.sentences, scores, strict=True)):
         if row == 0 or table.trace[row] != table.trace[row - 1]:
             context = features.Context()
-        described[row] = context.describe(sentence, text, cues)
-        context.add(text, cues)
+        described[row] = context.describe(sentence, cues)
+        context.add(sentence, cues)
     return described
 
 
 def _fit_head(
-    context: NDArray[Any], label: NDArray[Any], rows: NDArray[Any], weight: NDArray[Any]
+    context: NDArray[Any], label: NDArray[Any], rows: NDArray[Any], weight: NDArray[Any], penalty: float
 ) -> tuple[tuple[NDArray[Any], NDArray[Any], NDArray[Any], float], NDArray[Any]]:
     """A head's layers, with the standardisation folded in, and its chance for every row."""
     mean, spread = context[rows].mean(axis=0), context[rows].std(axis=0) + 1e-6
     standard = (context[rows] - mean) / spread
     networks = []
     for seed in range(NETWORKS):
-        network = MLPClassifier((12,), alpha=0.05, learning_rate_init=0.003, max_iter=25, random_state=seed)
+        network = MLPClassifier((12,), alpha=penalty, learning_rate_init=0.003, max_iter=25, random_state=seed)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # stopping early is meant
             networks.append(network.fit(standard, label[rows], sample_weight=weight[rows]))
     inner = np.hstack([network.coefs_[0] for network in networks]) / spread[:, None]
@@ -138,14 +137,3 @@ def _onset_threshold(chances: NDArray[Any], labels: dict[str, NDArray[Any]]) -> 
         return (fired & labels["rethink"]).sum() <= MOST_RETHINKS * labels["rethink"].sum(), f1
 
     return max((percent / 100 for percent in range(20, 95, 2)), key=merit)
-
-
-def _answer_threshold(chances: NDArray[Any], table: _Table) -> float:
-    """The lowest threshold at which few traces are taken for answered at a recheck that precedes their answer."""
-    early = table.labels["onset"] & table.labels["unanswered"]
-    last_early = np.full(table.trace.max() + 1, -1)
-    np.maximum.at(last_early, table.trace[early], np.flatnonzero(early))
-    harmful = (np.arange(len(chances)) < last_early[table.trace]) & ~table.labels["onset"]
-    worst = np.zeros(len(last_early))
-    np.maximum.at(worst, table.trace[harmful], chances[harmful])
-    return float(np.quantile(worst, 1 - MOST_PREMATURE))
