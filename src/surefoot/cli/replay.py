@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -22,13 +23,13 @@ _COMPLAINTS = 20
 @options.common
 @options.explain
 @click.pass_context
-def command(ctx: click.Context, file: Path | None, as_json: bool, explain: bool, **settings: str | None) -> None:
+def command(ctx: click.Context, /, file: Path | None, as_json: bool, explain: bool, **settings: Any) -> None:
     """Show what surefoot would do on recorded traces, with no model.
 
     FILE is JSON Lines (gzipped or not), a JSON array, or one trace as plain text; - is standard input. A row has
     `thinking`, or `text` with the tags. Without FILE, a few bundled SmolLM3 traces are shown.
     """
-    steering = Steering.of(**settings)  # type: ignore[arg-type]
+    steering = Steering.of(**settings)
     broken = 0
 
     def skip(error: SurefootError) -> None:

@@ -64,7 +64,7 @@ class Screen:
             self._part = event.part
         if text:
             style = {"fg": "yellow"} if event.injected else {"dim": True} if event.part == "thinking" else {}
-            show(text, end="", **style)  # type: ignore[arg-type]
+            show(text, end="", **style)
             self._line_open = not text.endswith("\n")
 
     def _heading(self, title: str) -> None:

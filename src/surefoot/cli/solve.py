@@ -36,7 +36,7 @@ _DEFAULTS = Sampling()
 @options.setting("top_k", "0 turns it off.", default=_DEFAULTS.top_k)
 @options.setting("seed", "Makes a run repeatable on the same engine and machine.")
 @click.pass_context
-def command(ctx: click.Context, question: str, compare: bool, as_json: bool, explain: bool, **settings: Any) -> None:
+def command(ctx: click.Context, /, question: str, compare: bool, as_json: bool, explain: bool, **settings: Any) -> None:
     """Stream a steered answer, marking each decision.
 
     QUESTION may be - for standard input. A server's key is read from SUREFOOT_API_KEY.

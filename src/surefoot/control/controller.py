@@ -51,6 +51,7 @@ class BaseController:
         self._skip = 0  # how much of self._held has been released after all; saves copying a long piece
         self._released = 0
         self._in_thought = False
+        self._flowing = False  # in mid-thought with nothing pending, so that most pieces can go straight through
         self._closed = False
         self._proposal: Steer | None = None
         self._asking: Judging | None = None
@@ -59,6 +60,13 @@ class BaseController:
         """Take the next piece of the model's raw output. Feeding declines a proposal that is still open."""
         if self._closed:
             raise SurefootError("This Controller is closed: make a new one for each request.")
+        if self._flowing and "<" not in text and self._sentences.push_plain(text):
+            self._held, self._skip = self._held[self._skip :] + text, 0
+            if not text or text[-1].isspace():
+                return self._advance([])
+            text, self._held = self._held, ""
+            self._released += len(text)
+            return [Text(text, "thinking")]
         self._queue.extend(self._splitter.feed(text))
         return self.decline() if self._proposal else self._advance([])
 
@@ -102,6 +110,7 @@ class BaseController:
     def _advance(self, events: list[Event]) -> list[Event]:
         """Work through what has been fed, until it runs out or the driver must respond."""
         sentences, queue = self._sentences, self._queue
+        self._flowing = False
         while not (self._proposal or self._asking):
             if sentence := sentences.pull():
                 if self._judge:
@@ -115,6 +124,7 @@ class BaseController:
                 self._in_thought = False
             elif self._in_thought:
                 self._release(self._safe(), events)
+                self._flowing = not (self._replaces or self._splitter.holding)
                 break
             else:
                 self._release(None, events)

@@ -19,7 +19,12 @@ FLOOR = -4.5
 """A sentence whose wording scores below this for a cue is not an onset, or not an answer, whatever its context."""
 HEADS = ("onset", "answered")
 """Whether a sentence starts a recheck; and, asked only at an onset, whether a candidate answer came before it."""
-ONSET = features.CUES.index("onset")
+_ONSET, _NOT_RETHINK = map(features.CUES.index, ("onset", "onset_not_rethink"))
+
+
+def may_be_onset(cues: NDArray[Any]) -> Any:
+    """Wording that sounds like a rethink has a veto: after an answer, context alone would call most things rechecks."""
+    return (cues[_ONSET] > FLOOR) & (cues[_NOT_RETHINK] > -0.5)
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ class _Reader:
         text = features.normalise(sentence)
         cues = self._cues.score(features.wording(text))
         context, score, candidate = self._context, 0.0, None
-        if cues[ONSET] > FLOOR:
+        if may_be_onset(cues):
             described = context.describe(sentence, cues)
             score = self._onset.chance(described)
         onset = score > self._onset.threshold

@@ -52,7 +52,7 @@ class _Completions(Engine):
         async with aclosing(self._http.stream("/v1/completions", body)) as chunks:
             async for chunk in chunks:
                 with self._http.expecting("a completion"):
-                    choice = chunk["choices"][0] if chunk["choices"] else {"text": ""}
+                    choice: dict[str, Any] = chunk["choices"][0] if chunk["choices"] else {"text": ""}
                     if choice.get("finish_reason") in ("stop", "length"):  # "abort" and "error" are no finish
                         finish = choice["finish_reason"]
                     usage = chunk.get("usage") or {}

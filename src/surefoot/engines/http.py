@@ -32,7 +32,7 @@ class Http:
             usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             usable = False
-        if not usable:
+        if not usable or url.isalpha():  # a bare word is an engine's name, not its address
             raise EngineError("The engine must be 'local', 'transformers' or a URL such as http://127.0.0.1:8080.")
         if api_key and (parts.username or not api_key.isprintable()):
             raise EngineError("The API key must be one line, and can't be combined with a user name in the URL.")

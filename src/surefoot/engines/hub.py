@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 
 from surefoot.errors import SurefootError
 
@@ -42,7 +43,7 @@ def download(repo: str, files: list[str], notify: Notify) -> Path:
     if missing:
         with _fetching(repo):
             size = sum(hub.get_hf_file_metadata(hub.hf_hub_url(repo, file)).size or 0 for file in missing)
-        cache = Path(hub.constants.HF_HUB_CACHE)
+        cache = Path(constants.HF_HUB_CACHE)
         check_room(cache, size)
         what = missing[0] if len(missing) == 1 else f"{len(missing)} files"
         notify(f"Downloading {what} of {repo} from Hugging Face, once: {spell_size(size)}, into {cache}.")

@@ -18,7 +18,8 @@ from surefoot.text.terms import hashed, phrases, terms
 PRIOR = 0.7
 """The share of unnecessary rechecks that every estimate assumes: that of the paper's pool."""
 FIELDS = ("onset", "before", "after", "phrases")
-_COLUMNS = ("necessary", "chance", "situation", "problem")
+_LISTED = ("window", "ids", "models", "labellers", "texts")  # stored in the header
+_COLUMNS = ("necessary", "chance", "situation", "problem", "vocabulary")
 
 
 @dataclass(frozen=True)
@@ -109,17 +110,17 @@ class Table:
         )
 
     def pack(self) -> tuple[dict[str, Any], Arrays]:
-        header = {name: getattr(self, name) for name in ("window", "ids", "models", "labellers", "texts")}
-        arrays = {name: getattr(self, name) for name in (*_COLUMNS, "vocabulary")}
+        header = {name: getattr(self, name) for name in _LISTED}
+        arrays = {name: getattr(self, name) for name in _COLUMNS}
         for field, bags in self.bags.items():
             arrays |= {f"{field}.{name}": column for name, column in vars(bags).items()}
         return header, arrays
 
     @classmethod
     def unpack(cls, header: dict[str, Any], arrays: Arrays) -> "Table":
+        columns = {name: header[name] for name in _LISTED} | {name: arrays[name] for name in _COLUMNS}
         table = cls(
-            **{name: header[name] for name in ("window", "ids", "models", "labellers", "texts")},
-            **{name: arrays[name] for name in (*_COLUMNS, "vocabulary")},
+            **columns,
             bags={f: Bags(arrays[f"{f}.lengths"], arrays[f"{f}.terms"], arrays[f"{f}.counts"]) for f in FIELDS},
         )
         size = len(table)

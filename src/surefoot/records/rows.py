@@ -83,10 +83,10 @@ def _open(path: Path, name: str) -> Iterator[TextIO]:
 
 
 def _read_head(file: TextIO) -> list[str]:
-    """Up to the second line that isn't blank: enough to tell the file's shape."""
+    """Up to the third line that isn't blank: enough to tell the file's shape."""
     head: list[str] = []
     filled = 0
-    while filled < 2 and len(head) < 10_000 and (line := file.readline(MAX_LINE + 1)):
+    while filled < 3 and len(head) < 10_000 and (line := file.readline(MAX_LINE + 1)):
         head.append(line)
         filled += not line.isspace()
     return head

@@ -8,7 +8,7 @@ from surefoot.experience.pool import Pool
 from surefoot.presets import FilePath, Steering
 from surefoot.text.thinking import HARMONY, TAGS
 
-_OPENING = re.compile(r"<think>|(?:<\|start\|>assistant\s*)?<\|channel\|>")
+_OPENING = re.compile(r"<think>|^\s*<\|(?:channel|start)\|>(?!system|developer|user)|<\|channel\|>analysis")
 _CLOSING = re.compile(r"</think>|<\|end\|>")
 
 

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 
 from surefoot.detect import features
-from surefoot.detect.stacked import FLOOR, ONSET, Cues, Head, StackedDetector
+from surefoot.detect.stacked import Cues, Head, StackedDetector, may_be_onset
 from surefoot.study.corpus import Span, Trace
 from surefoot.text.sentences import Sentence, split
 
@@ -46,7 +46,7 @@ def train_detector(traces: Sequence[Trace], buckets: int = 1 << 18) -> StackedDe
     context = _describe(table, scores)
     labels = table.labels
 
-    asked = scores[:, ONSET] > FLOOR
+    asked = may_be_onset(scores.T)
     layers, chances = _fit_head(context, labels["onset"], asked, 1.0 + labels["rethink"], penalty=0.05)
     onset = Head(*layers, _onset_threshold(chances * asked, labels))
 

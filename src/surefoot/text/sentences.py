@@ -68,6 +68,15 @@ class Sentences:
             self._at = 0
         self._text += text
 
+    def push_plain(self, text: str) -> bool:
+        """A shortcut for the usual piece: take it if no sentence can end in it, before it, or be cut for length."""
+        length = len(self._text)
+        if self._scan != length or self._at or length + len(text) >= MAX_SENTENCE or _MARK.search(text):
+            return False
+        self._text += text
+        self._scan += len(text)
+        return True
+
     def close(self) -> None:
         """No more text follows, so the rest is a sentence."""
         self._closed = True

@@ -1,0 +1,202 @@
+"""Detector, answer tracker and estimators, by five-fold cross-validation grouped by problem.
+
+    python benchmarks/quality.py CORPUS_FOLDER > benchmarks/results/quality.json
+
+Everything, thresholds and calibration included, is fitted on four folds and scored on the fifth.
+"""
+
+import bisect
+import json
+import re
+import sys
+from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from surefoot import Decision, Pool, replay
+from surefoot.experience.estimators import Regression
+from surefoot.presets import DEFAULT, PRESETS, Steering
+from surefoot.run.replay import shadow_events
+from surefoot.study.corpus import read_corpus, units_of
+from surefoot.study.detector import train_detector
+
+FOLDS = 5
+TAUS = (0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
+# The labels' own sentences, so that the natural class ratio is theirs and not our splitter's.
+LABELLED_CUT = re.compile(r"\n|(?<=[.?!]) +(?=[A-Z])")
+
+
+class Noting:
+    """Passes a detector through, noting the candidate answer and where it came to be known."""
+
+    slow = False
+
+    def __init__(self, detector):
+        self._reader, self.candidate, self.known_at = detector.reader(), None, float("inf")
+
+    def reader(self):
+        return self
+
+    def read(self, sentence):
+        reading = self._reader.read(sentence)
+        if reading.candidate:
+            self.candidate, self.known_at = reading.candidate, sentence.start
+        return reading
+
+
+def score_onsets(trace, decisions) -> Counter:
+    starts = [cut.end() for cut in LABELLED_CUT.finditer(trace.thinking)]
+
+    def sentences(spans):
+        return {bisect.bisect_right(starts, start) for start, _ in spans}
+
+    fired = sentences((decision.start, decision.end) for decision in decisions)
+    onsets, rethinks = sentences(span for check in trace.rechecks for span in check.onsets), sentences(trace.rethinks)
+    return Counter(
+        hit=len(fired & onsets),
+        fired=len(fired),
+        onsets=len(onsets),
+        rethinks=len(rethinks),
+        on_rethinks=len(fired & rethinks),
+    )
+
+
+def score_tracker(trace, noted) -> Counter:
+    counts = Counter(traces=1, found=noted.candidate is not None)
+    if noted.candidate and trace.first_answer:
+        counts["same_sentence"] = (
+            noted.candidate.start < trace.first_answer[1] and trace.first_answer[0] < noted.candidate.end
+        )
+    for check in trace.rechecks:
+        start = check.onsets[0][0]
+        said, truly = noted.known_at <= start, trace.answered_by(start)
+        counts.update(said=said, truly=truly, both=said and truly)
+    return counts
+
+
+def score_ending(trace, decisions) -> Counter:
+    counts = Counter(traces=1, characters=len(trace.thinking))
+    for end in (decision for decision in decisions if decision.action == "end"):
+        lost = any(check.outcome == "necessary" and check.end > end.start for check in trace.rechecks)
+        counts.update(ended=1, dropped=len(trace.thinking) - end.end, lost=lost, early=not trace.answered_by(end.end))
+    return counts
+
+
+def within(rows, column) -> float:
+    """AUC within each model and data set, averaged with each group weighted by its necessary rechecks."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["group"]].append((row["necessary"], row[column]))
+    areas, weights = [], []
+    for necessary, p in (np.array(group).T for group in groups.values()):
+        if 0 < necessary.mean() < 1:
+            areas.append(roc_auc_score(necessary, -p))
+            weights.append(necessary.sum())
+    return float(np.average(areas, weights=weights))
+
+
+def with_interval(statistic, by_problem: dict, rounds: int = 200) -> dict:
+    """A statistic of all the problems' items, with its 95% bootstrap interval over problems."""
+    problems, rng = list(by_problem.values()), np.random.default_rng(0)
+    samples = (
+        [item for i in rng.integers(len(problems), size=len(problems)) for item in problems[i]] for _ in range(rounds)
+    )
+    interval = np.quantile([statistic(sample) for sample in samples], [0.025, 0.975])
+    return {"value": statistic([item for items in problems for item in items]), "interval": interval.tolist()}
+
+
+def f1(counts) -> float:
+    return 2 * sum(c["hit"] for c in counts) / sum(c["fired"] + c["onsets"] for c in counts)
+
+
+def describe_estimator(by_problem, column) -> dict:
+    rows = [row for items in by_problem.values() for row in items]
+    necessary, p = np.array([row["necessary"] for row in rows]), np.array([row[column] for row in rows])
+    return {
+        "auc_within": with_interval(lambda sample: within(sample, column), by_problem),
+        "auc_pooled": roc_auc_score(necessary, -p),
+        "skips_unnecessary_and_necessary": {
+            tau: [(p[~necessary] > tau).mean(), (p[necessary] > tau).mean()] for tau in TAUS
+        },
+    }
+
+
+def unfamiliar() -> dict:
+    """The shipped default on model-written traces. The test was designed with the odd-numbered ones in view."""
+    counts = defaultdict(Counter)
+    for line in (Path(__file__).parent / "data" / "unfamiliar.jsonl").read_text("utf-8").splitlines()[1::2]:
+        row = json.loads(line)
+        counts[row["kind"]].update(decision.action for decision in replay(row["thinking"]))
+    return counts
+
+
+def main(folder: Path) -> dict:
+    corpus = read_corpus(folder)
+    onsets, rechecks, tracker, endings = defaultdict(list), defaultdict(list), Counter(), defaultdict(Counter)
+    for fold in range(FOLDS):
+        print(f"Fold {fold + 1} of {FOLDS}", file=sys.stderr)
+        seen = [trace for trace in corpus if trace.fold(FOLDS) != fold]
+        detector, pool = train_detector(seen), Pool.build(units_of(seen), keep_text=False)
+        for trace in (trace for trace in corpus if trace.fold(FOLDS) == fold):
+            noted, preset = Noting(detector), PRESETS[DEFAULT]
+            events = shadow_events(trace.thinking, Steering(preset, preset.tau, pool, noted))
+            decisions = [event for event in events if isinstance(event, Decision)]
+            onsets[trace.problem_id].append(score_onsets(trace, decisions))
+            tracker.update(score_tracker(trace, noted))
+            if trace.selection == "random":
+                for name in {"all", trace.dataset} & {"all", "gsm8k", "math500"}:
+                    endings[name].update(score_ending(trace, decisions))
+            for unit in units_of([trace]):
+                # As in use, whether there is an answer comes from the tracker and not from the labels.
+                since = sum(noted.known_at <= check.onsets[0][0] for check in trace.rechecks[: unit.earlier])
+                estimate = Regression(pool).estimate(
+                    replace(unit, answered=noted.known_at <= unit.position, since_answer=since)
+                )
+                rechecks[trace.problem_id].append(
+                    {
+                        "group": (trace.model, trace.dataset),
+                        "necessary": unit.necessary,
+                        "default": estimate.p_unnecessary,
+                        "vote": 0.7 if estimate.vote is None else estimate.vote,
+                        "abstains": estimate.doubt is not None,
+                    }
+                )
+    total = Counter()
+    for counts in (counts for items in onsets.values() for counts in items):
+        total.update(counts)
+    rows = [row for items in rechecks.values() for row in items]
+    return {
+        "traces": len(corpus),
+        "problems": len(onsets),
+        "detector": {
+            "onsets": total["onsets"],
+            "f1": with_interval(f1, onsets),
+            "precision": total["hit"] / total["fired"],
+            "recall": total["hit"] / total["onsets"],
+            "fires_on_rethinks": total["on_rethinks"] / total["rethinks"],
+        },
+        "tracker": {
+            "precision_at_rechecks": tracker["both"] / tracker["said"],
+            "recall_at_rechecks": tracker["both"] / tracker["truly"],
+            "names_the_first_answer": tracker["same_sentence"] / tracker["found"],
+        },
+        "necessity": {
+            "rechecks": len(rows),
+            "necessary": sum(row["necessary"] for row in rows),
+            "default": describe_estimator(rechecks, "default"),
+            "vote": describe_estimator(rechecks, "vote"),
+            "abstains": np.mean([row["abstains"] for row in rows]),
+        },
+        "endings": endings,
+        "unfamiliar": unfamiliar(),
+    }
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    exact = json.dumps(main(Path(sys.argv[1])))
+    print(json.dumps(json.loads(exact, parse_float=lambda number: round(float(number), 4)), indent=1))

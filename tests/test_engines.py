@@ -1,0 +1,166 @@
+"""Every server adapter, against scripted servers. tests/live runs them against real ones."""
+
+import ast
+import asyncio
+import os
+import socket
+from pathlib import Path
+
+import pytest
+from parts import OUTPUT, RECHECK, SOLUTION, THOUGHT, tokens
+from scripted import CHATML, KINDS, Scripted
+
+from surefoot import EngineError, Sampling, SurefootError, asolve, connect
+from surefoot.presets import PRESETS
+from surefoot.run.diagnose import diagnose
+
+CLOSING = PRESETS["default-1"].closing
+TAG_END, HARMONY_END = "\n</think>\n\n", "<|end|><|start|>assistant<|channel|>final<|message|>"
+# How each family's published template ends, what the model then writes to open its thought, and how it leaves it.
+FAMILIES = {
+    "SmolLM3, Qwen3": (CHATML, "<think>\n", TAG_END),
+    "QwQ": (CHATML + "<think>\n", "", TAG_END),
+    "R1 distills": ("<｜begin▁of▁sentence｜><｜User｜>{}<｜Assistant｜><think>\n", "", TAG_END),
+    "gpt-oss": ("<|start|>user<|message|>{}<|end|><|start|>assistant", "<|channel|>analysis<|message|>", HARMONY_END),
+}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@every_kind
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_each_family_is_steered_on_each_engine(kind, family):
+    template, opening, ending = FAMILIES[family]
+    async with Scripted(kind, [opening + THOUGHT + ending + "no", "19"], template=template) as server:
+        reply = await asolve("How many?", engine=server.url)
+    kept = f"{opening}{SOLUTION}{RECHECK} {CLOSING}{ending}"
+    # Byte for byte, the newline after the tag included, or the prefix cache would miss.
+    assert server.prompts == [template.format("How many?"), template.format("How many?") + kept]
+    assert (reply.text, reply.answer, reply.finish) == (kept + "19", "19", "stop")
+    assert reply.thinking == f"{SOLUTION}{RECHECK} {CLOSING}"
+
+
+@every_kind
+async def test_a_character_split_over_network_reads_arrives_whole(kind):
+    async with Scripted(kind, ["<think>∛8</think>二"]) as server:
+        server.bytewise = True
+        reply = await asolve("?", engine=server.url)
+    assert (reply.thinking, reply.answer) == ("∛8", "二")
+
+
+@every_kind
+async def test_sampling_settings_reach_every_leg(kind):
+    async with Scripted(kind, [OUTPUT, "19"]) as server:
+        await asolve("?", engine=server.url + "/v1/", sampling=Sampling(temperature=0.3, top_p=0.5, top_k=0, seed=7))
+    sent = [body.get("options", body) for body in server.completions]
+    assert [(body["temperature"], body["top_p"], body["seed"]) for body in sent] == [(0.3, 0.5, 7)] * 2
+
+
+async def test_llama_cpp_requests_keep_to_a_free_slot_of_their_own():
+    async with Scripted("llama.cpp", [OUTPUT, OUTPUT, "19"]) as server, connect(server.url) as engine:
+        await asyncio.gather(asolve("first", engine=engine), asolve("second", engine=engine))
+    slots = [[body["id_slot"] for body in server.completions if name in body["prompt"]] for name in ("first", "second")]
+    assert sorted(slots) == [[1, 1], [2, 2]]
+
+
+@every_kind
+async def test_a_cut_is_skipped_if_the_thought_would_not_fit_the_window(kind):
+    window = len(tokens(CHATML.format("?") + f"<think>\n{SOLUTION}{RECHECK}")) + 12
+    async with Scripted(kind, [OUTPUT], window=window) as server:
+        reply = await asolve("?", engine=server.url)
+    assert [outcome.status for outcome in reply.outcomes] == ["declined"] and len(server.prompts) == 1
+    assert OUTPUT.startswith(reply.text) and reply.finish == "length"
+    assert f"window of {window} tokens is full" in reply.warnings[0]
+    assert ("OLLAMA_CONTEXT_LENGTH" in reply.warnings[0]) == (kind == "ollama")
+
+
+@every_kind
+async def test_a_prompt_beyond_the_window_is_refused(kind):
+    async with Scripted(kind, [OUTPUT], window=50) as server:
+        with pytest.raises(EngineError, match="window holds only 50"):
+            await asolve("word " * 100, engine=server.url)
+    assert not server.prompts
+
+
+async def test_ollama_dropping_the_start_of_a_prompt_is_flagged():
+    async with Scripted("ollama", [OUTPUT, "19"]) as server:
+        server.reads_only = 20
+        reply = await asolve("?", engine=server.url)
+    assert "may have dropped the start" in reply.warnings[0]
+    assert reply.tokens.estimated and reply.tokens.reread is None
+    assert all(body["truncate"] is body["shift"] is False for body in server.completions)
+
+
+@every_kind
+async def test_another_model_is_never_swapped_in(kind):
+    async with Scripted(kind, [OUTPUT]) as server:
+        with pytest.raises(EngineError, match="Qwen/Qwen3-8B"):
+            await asolve("?", engine=server.url, model="Qwen/Qwen3-8B")
+
+
+@pytest.mark.parametrize("kind", ["ollama", "vllm"])
+async def test_one_of_several_models_must_be_named(kind):
+    async with Scripted(kind, ["4"], models=("a:latest", "b:latest")) as server:
+        with pytest.raises(EngineError, match="one of a:latest, b:latest"):
+            await asolve("?", engine=server.url)
+        await asolve("?", engine=server.url, model="b")
+    assert server.completions[0]["model"] == "b:latest"
+
+
+async def test_the_key_is_sent_and_never_shown():
+    async with Scripted("vllm", ["4"], key="right") as server:
+        async with connect(server.url, api_key="right") as engine:
+            assert engine.kind == "vLLM"
+        for url, key in ((server.url, "s3cret"), (server.url.replace("//", "//me:s3cret@"), None)):
+            with pytest.raises(EngineError, match="SUREFOOT_API_KEY") as caught:
+                async with connect(url, api_key=key):
+                    pass
+            assert "s3cret" not in str(caught.value)
+
+
+async def test_what_is_no_engine_gets_a_sentence():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(EngineError, match="Can't reach"):
+            await asolve("?", engine=f"127.0.0.1:{unused.getsockname()[1]}")
+    async with Scripted("other", []) as server:
+        with pytest.raises(EngineError, match=r"is not llama\.cpp"):
+            await asolve("?", engine=server.url)
+    for url in ("ftp://127.0.0.1", "http://", "http://127.0.0.1:port", "vllm"):
+        with pytest.raises(SurefootError, match="a URL such as"):
+            await asolve("?", engine=url)
+
+
+@pytest.mark.parametrize("kind", ["llama.cpp", "vllm", "sglang"])
+@pytest.mark.parametrize(("caches", "status"), [(True, "ok"), (False, "warn")])
+async def test_doctor_tells_whether_resuming_hits_the_cache(kind, caches, status):
+    async with Scripted(kind, [OUTPUT]) as server, connect(server.url) as engine:
+        server.caches = caches
+        checks = {check.name: check.status async for check in diagnose(engine)}
+    assert checks == {"engine": "ok", "window": "ok", "thinking": "ok", "resume": "ok", "cache": status}
+
+
+@pytest.mark.skipif(
+    "SUREFOOT_TEST_SGLANG" not in os.environ, reason="set SUREFOOT_TEST_SGLANG to the sglang package's folder"
+)
+async def test_sglang_requests_and_replies_use_only_what_its_source_declares():
+    source = Path(os.environ["SUREFOOT_TEST_SGLANG"]) / "srt" / "entrypoints"
+    declared = {
+        node.name: {field.target.id for field in node.body if isinstance(field, ast.AnnAssign)}
+        for node in ast.parse((source / "openai" / "protocol.py").read_text("utf-8")).body
+        if isinstance(node, ast.ClassDef)
+    }
+    async with Scripted("sglang", [OUTPUT, "19"]) as server:
+        await asolve("?", engine=server.url)
+    models = {
+        "/tokenize": "TokenizeRequest",
+        "/detokenize": "DetokenizeRequest",
+        "/v1/completions": "CompletionRequest",
+    }
+    routes = (source / "http_server.py").read_text("utf-8")
+    for path, body in server.requests:
+        assert f'"{path}"' in routes
+        assert set(body) <= declared.get(models.get(path), set())
+    assert set(server.completions[0]["stream_options"]) <= declared["StreamOptions"]
+    assert "tokens" in declared["TokenizeResponse"] and "text" in declared["DetokenizeResponse"]
+    assert {"owned_by", "max_model_len"} <= declared["ModelCard"]
+    assert {"prompt_tokens", "completion_tokens", "prompt_tokens_details"} <= declared["UsageInfo"]

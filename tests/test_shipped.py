@@ -1,0 +1,121 @@
+"""The shipped detector and pool, through the public API."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from parts import OUTPUT, RECHECK, SOLUTION, THOUGHT, actions, feed_all, only, text_of, until_steer
+
+import surefoot
+from surefoot import Candidate, Controller, Decision, SurefootError, replay
+from surefoot.presets import DATA, SIGNAL
+from surefoot.records.traces import read_traces
+
+EXAMPLES = [trace.text for trace in read_traces(DATA / "examples.jsonl")]
+UNFAMILIAR = Path(__file__).parents[1] / "benchmarks" / "data" / "unfamiliar.jsonl"
+
+
+def test_a_safe_recheck_after_the_answer_ends_the_thought():
+    steered = Controller()
+    events = until_steer(steered, OUTPUT) + steered.accept()
+    assert text_of(events).startswith(f"<think>\n{SOLUTION}{RECHECK} ") and text_of(events).endswith("</think>\n\n")
+    assert [candidate.sentence for candidate in only(Candidate, events)] == ["So the answer is 19."]
+    (decision,) = only(Decision, events)
+    assert len(decision.neighbours) == 30 and all(neighbour.text is None for neighbour in decision.neighbours)
+    assert steered.preset == "default-1"
+
+
+def test_a_request_with_tools_is_never_ended():
+    assert actions(feed_all(Controller(tools=True), [OUTPUT])) == ["suppress"]
+
+
+def test_real_doubt_is_left_alone():
+    thought = (
+        "We need the radius of the circle tangent to both lines. Let r be the radius, so (r - 3)^2 + 16 = r^2 + 40. "
+        "Expanding gives -6r + 25 = 40, so r = -2.5. Wait, that can't be right. A radius is positive."
+    )
+    assert [(d.sentence, d.action) for d in replay(thought)] == [("Wait, that can't be right.", "keep")]
+
+
+@pytest.mark.parametrize(
+    "rethink", ["Maybe coordinates would be easier.", "This leads nowhere.", "Perhaps I should use induction instead."]
+)
+def test_a_rethink_is_not_an_onset(rethink):
+    assert replay(f"{SOLUTION}{rethink} Let x be the number.") == []
+
+
+@pytest.mark.parametrize(
+    "sentence", ["Is the answer is 19 or 20?", "If the answer is 19, then x is odd.", "Put the answer in \\boxed{}."]
+)
+def test_a_supposed_answer_is_no_candidate(sentence):
+    assert not only(Candidate, feed_all(Controller(), [f"<think>We need x. {sentence} Let x be odd."]))
+
+
+@pytest.mark.parametrize("kind", ["code", "chat", "language"])
+def test_the_default_abstains_on_text_unlike_the_pool(kind):
+    rows = [row for row in map(json.loads, UNFAMILIAR.read_text("utf-8").splitlines()) if row["kind"] == kind]
+    found = [decision.action for row in rows for decision in replay(row["thinking"])]
+    assert len(found) >= 5 and set(found) == {"abstain"}
+
+
+def test_the_paper_preset_is_the_vote_and_the_signal_alone():
+    decisions = [decision for text in EXAMPLES for decision in replay(text, preset="paper", tau=0.6)]
+    assert "suppress" in {d.action for d in decisions} <= {"keep", "suppress", "cooldown"}
+    assert all(d.p_unnecessary == d.vote for d in decisions)
+    assert all((d.vote > 0.6) == (d.action == "suppress") for d in decisions if d.action != "cooldown")
+    assert until_steer(Controller("paper", tau=0), OUTPUT)[-1].text == f" {SIGNAL}"
+
+
+@pytest.mark.parametrize("preset", ["paper", "default"])
+def test_nothing_is_skipped_at_tau_one(preset):
+    assert {d.action for text in EXAMPLES for d in replay(text, preset=preset, tau=1)} - {"abstain"} == {"keep"}
+
+
+@settings(max_examples=20)
+@given(st.sampled_from(EXAMPLES), st.integers(1, 60), st.sampled_from(["paper", "default"]))
+def test_chunking_never_changes_a_decision_on_real_traces(text, size, preset):
+    events = feed_all(Controller(preset), [text[at : at + size] for at in range(0, len(text), size)])
+    assert only(Decision, events) == replay(text, preset=preset) != []
+    assert text_of(events) == text
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{}",
+        "<think>{}</think>Let me double-check that. It is 19.",
+        "{}</think>Let me double-check that. It is 19.",
+        "user: Let me double-check that.\n<|im_start|>assistant\n<think>{}</think>19",
+        "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>Let me double-check that.",
+        "{}<|end|><|start|>assistant<|channel|>final<|message|>Let me double-check that.",
+        "{} The tag <think> is only mentioned here.",
+    ],
+)
+def test_replay_finds_the_thinking_and_its_offsets_index_the_given_text(template):
+    text = template.format(THOUGHT)
+    assert [(text[d.start : d.end], d.action) for d in replay(text)] == [(RECHECK, "end")]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"preset": "best"}, {"tau": 1.5}, {"tau": float("nan")}, {"pool": "missing.pool"}]
+)
+def test_bad_settings_are_refused_at_once(settings):
+    with pytest.raises(SurefootError, match=str(*settings.values())):
+        Controller(**settings)
+
+
+def test_the_shipped_files_are_small():
+    assert sum(file.stat().st_size for file in DATA.iterdir()) < 5_000_000
+
+
+def test_the_public_names_exist_and_load_lazily():
+    assert all(getattr(surefoot, name).__name__ == name for name in surefoot.__all__)
+    code = (
+        "import sys, surefoot; assert 'numpy' not in sys.modules; surefoot.Controller().feed('<think>a');"
+        "assert not {'aiohttp', 'torch', 'sklearn'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,71 @@
+import gzip
+import json
+import random
+
+import pytest
+from click.testing import CliRunner
+
+from surefoot import replay
+from surefoot.presets import SHIPPED_DETECTOR, SHIPPED_POOL
+from surefoot.study.corpus import read_corpus, units_of
+from surefoot.study.ship import ship
+
+
+def write_corpus(folder, size=120):
+    rng = random.Random(0)
+    traces, labels = [], []
+    for number in range(size):
+        a, b = rng.randrange(2, 40), rng.randrange(2, 40)
+        lines = [
+            ("", f"We need the total of {a} and {b}."),
+            *rng.choice([[], [("U", "Let me verify the numbers."), ("", "They match.")]]),
+            ("R", "Maybe a table would be easier."),
+            ("A", f"So the total is {a + b}."),
+            ("N", "Wait, that can't be right.") if number % 3 == 0 else ("U", "Let me double-check that."),
+            ("", f"Indeed {a} + {b} = {a + b}."),
+            ("", "That holds."),
+        ]
+        thinking = " ".join(line for _, line in lines)
+        spans = [(kind, [thinking.index(line), thinking.index(line) + len(line)]) for kind, line in lines]
+        outcomes = {"U": "unnecessary", "N": "necessary"}
+        names = {"id": f"t{number}", "problem_id": f"p{number}", "model": "toy", "dataset": "toy"}
+        traces.append(names | {"problem": f"Add {a} and {b}.", "thinking": thinking})
+        labels.append(
+            {
+                "id": f"t{number}",
+                "rechecks": [
+                    {"onsets": [at], "end": at[1] + 9, "outcome": outcomes[k]} for k, at in spans if k in outcomes
+                ],
+                "rethinks": [at for kind, at in spans if kind == "R"],
+                "corrections": [],
+                "first_answer": dict(spans)["A"],
+            }
+        )
+    (folder / "traces.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, traces)).encode()))
+    (folder / "labels.jsonl").write_text("\n".join(map(json.dumps, labels)))
+
+
+def test_one_command_makes_a_detector_and_a_pool_that_learned_the_corpus(tmp_path):
+    write_corpus(tmp_path)
+    assert CliRunner().invoke(ship, [str(tmp_path), str(tmp_path)]).exit_code == 0
+    files = {"pool": tmp_path / SHIPPED_POOL, "detector": tmp_path / SHIPPED_DETECTOR}
+    start = "We need the total of 7 and 8. Maybe a table would be easier. So the total is 15."
+    (calm,) = replay(f"{start} Let me double-check that. Indeed 7 + 8 = 15.", **files)
+    (doubtful,) = replay(f"{start} Wait, that can't be right. Indeed 7 + 8 = 15.", **files)
+    assert calm.p_unnecessary > 0.8 > 0.5 > doubtful.p_unnecessary
+
+
+def test_units_know_whether_an_answer_came_first(tmp_path):
+    write_corpus(tmp_path, 20)
+    made = list(units_of(read_corpus(tmp_path)))
+    assert {unit.answered for unit in made} == {True, False}
+    assert all(unit.answered == ("So the total" in unit.before) for unit in made)
+
+
+@pytest.mark.parametrize("line", ['{"id": "t999"}', "{broken"])
+def test_bad_labels_are_reported_with_their_line(tmp_path, line):
+    write_corpus(tmp_path, 3)
+    with (tmp_path / "labels.jsonl").open("a") as file:
+        file.write(f"\n{line}")
+    result = CliRunner().invoke(ship, [str(tmp_path), str(tmp_path)])
+    assert result.exit_code == 1 and "labels.jsonl, line 4" in result.output
