@@ -7,6 +7,7 @@ Everything, thresholds and calibration included, is fitted on four folds and sco
 
 import bisect
 import json
+import random
 import re
 import sys
 from collections import Counter, defaultdict
@@ -124,6 +125,12 @@ def describe_estimator(by_problem, column) -> dict:
     }
 
 
+def thinned(units: list) -> list:
+    """A random 7:3 subset, as the paper's pool is."""
+    necessary = [unit for unit in units if unit.necessary]
+    return necessary + random.Random(0).sample([unit for unit in units if not unit.necessary], len(necessary) * 7 // 3)
+
+
 def unfamiliar() -> dict:
     """The shipped default on model-written traces. The test was designed with the odd-numbered ones in view."""
     counts = defaultdict(Counter)
@@ -140,6 +147,7 @@ def main(folder: Path) -> dict:
         print(f"Fold {fold + 1} of {FOLDS}", file=sys.stderr)
         seen = [trace for trace in corpus if trace.fold(FOLDS) != fold]
         detector, pool = train_detector(seen), Pool.build(units_of(seen), keep_text=False)
+        thin_pool = Pool.build(thinned(list(units_of(seen))))
         for trace in (trace for trace in corpus if trace.fold(FOLDS) == fold):
             noted, preset = Noting(detector), PRESETS[DEFAULT]
             events = shadow_events(trace.thinking, Steering(preset, preset.tau, pool, noted))
@@ -152,15 +160,16 @@ def main(folder: Path) -> dict:
             for unit in units_of([trace]):
                 # As in use, whether there is an answer comes from the tracker and not from the labels.
                 since = sum(noted.known_at <= check.onsets[0][0] for check in trace.rechecks[: unit.earlier])
-                estimate = Regression(pool).estimate(
-                    replace(unit, answered=noted.known_at <= unit.position, since_answer=since)
-                )
+                recheck = replace(unit, answered=noted.known_at <= unit.position, since_answer=since)
+                estimate, thin = Regression(pool).estimate(recheck), Regression(thin_pool).estimate(recheck)
                 rechecks[trace.problem_id].append(
                     {
                         "group": (trace.model, trace.dataset),
                         "necessary": unit.necessary,
                         "default": estimate.p_unnecessary,
                         "vote": 0.7 if estimate.vote is None else estimate.vote,
+                        "default_7_to_3": thin.p_unnecessary,
+                        "vote_7_to_3": 0.7 if thin.vote is None else thin.vote,
                         "abstains": estimate.doubt is not None,
                     }
                 )
@@ -186,8 +195,10 @@ def main(folder: Path) -> dict:
         "necessity": {
             "rechecks": len(rows),
             "necessary": sum(row["necessary"] for row in rows),
-            "default": describe_estimator(rechecks, "default"),
-            "vote": describe_estimator(rechecks, "vote"),
+            **{
+                name: describe_estimator(rechecks, name)
+                for name in ("default", "vote", "default_7_to_3", "vote_7_to_3")
+            },
             "abstains": np.mean([row["abstains"] for row in rows]),
         },
         "endings": endings,

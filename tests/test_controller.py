@@ -64,6 +64,20 @@ def test_the_cooldown_lasts_three_steps_and_detection_goes_on():
     ]
 
 
+def test_the_cooldown_runs_out_among_adjacent_onsets_too():
+    assert decide("Check it.\n\n" * 5) == ["suppress", "cooldown", "cooldown", "suppress", "cooldown"]
+
+
+def test_a_sentence_that_broke_off_is_not_acted_on():
+    assert decide("Let me check th") == ["abstain"]
+
+
+def test_a_model_that_closes_an_ended_thought_again_has_no_tag_in_its_answer():
+    steered = controller("default-1")
+    events = until_steer(steered, "<think>The answer is 2. Check it. So") + steered.accept()
+    assert text_of(events + feed_all(steered, ["Yes. </thi", "nk>It is 2 <"]), "answer").strip() == "Yes. It is 2 <"
+
+
 def test_the_estimate_must_be_above_tau():
     assert decide("Check it.", estimator=Sure(0.8)) == ["keep"]
     assert decide("Check it.", estimator=Sure(0.81)) == ["suppress"]

@@ -97,6 +97,27 @@ async def test_another_model_is_never_swapped_in(kind):
             await asolve("?", engine=server.url, model="Qwen/Qwen3-8B")
 
 
+@pytest.mark.parametrize(
+    ("wanted", "served", "fits"),
+    [
+        ("HuggingFaceTB/SmolLM3-3B", "SmolLM3-Q4_K_M.gguf", True),
+        ("qwen3:8b", "Qwen3-8B-Q8_0.gguf", True),
+        ("qwen3:32b", "Qwen3-0.6B-Q8_0.gguf", False),
+        ("Qwen/Qwen3-8B", "Qwen3.5-8B.gguf", False),
+    ],
+)
+async def test_llama_cpp_answers_to_any_name_so_its_file_is_compared(wanted, served, fits):
+    said = []
+    async with Scripted("llama.cpp", [], models=(served,)) as server:
+        try:
+            async with connect(server.url, wanted, notify=said.append):
+                assert fits
+        except EngineError as error:
+            assert not fits
+            said.append(str(error))
+    assert served in said[0]
+
+
 @pytest.mark.parametrize("kind", ["ollama", "vllm"])
 async def test_one_of_several_models_must_be_named(kind):
     async with Scripted(kind, ["4"], models=("a:latest", "b:latest")) as server:
@@ -108,8 +129,7 @@ async def test_one_of_several_models_must_be_named(kind):
 
 async def test_the_key_is_sent_and_never_shown():
     async with Scripted("vllm", ["4"], key="right") as server:
-        async with connect(server.url, api_key="right") as engine:
-            assert engine.kind == "vLLM"
+        assert (await asolve("?", engine=server.url, api_key="right")).answer == "4"
         for url, key in ((server.url, "s3cret"), (server.url.replace("//", "//me:s3cret@"), None)):
             with pytest.raises(EngineError, match="SUREFOOT_API_KEY") as caught:
                 async with connect(url, api_key=key):

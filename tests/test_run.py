@@ -1,6 +1,7 @@
 """The loop: its ledger, its limits, its forks, and faults at every position."""
 
 import asyncio
+from contextlib import nullcontext
 
 import pytest
 from parts import OUTPUT, RECHECK, SOLUTION, Keyword, controller, text_of, tokens
@@ -35,6 +36,36 @@ async def test_the_ledger_counts_every_token_once(kind):
 async def test_slow_parts_are_answered_by_the_loop():
     async with Scripted("vllm", [FIRST, SECOND]) as server, connect(server.url) as engine:
         assert (await make_run(engine, detector=Keyword(slow=True), defer=True).finish()).text == WHOLE
+
+
+@pytest.mark.parametrize("fault", [None, (0, 7, "stops")])
+async def test_a_question_at_the_very_end_loses_no_text(fault):
+    async with Scripted("vllm", ["<think>One. Two and x <"]) as server, connect(server.url) as engine:
+        server.fault = fault
+        run = make_run(engine, detector=Keyword(slow=True), defer=True)
+        with pytest.raises(EngineError) if fault else nullcontext():
+            await run.finish()
+    assert run.reply.text == "<think>One. Two and x <"
+
+
+@pytest.mark.parametrize(("legs", "warning"), [([OUTPUT, ""], "without giving an answer"), (["4"], "without thinking")])
+async def test_a_reply_that_lacks_a_part_says_so(legs, warning):
+    async with Scripted("vllm", legs) as server:
+        assert warning in (await asolve("?", engine=server.url)).warnings[0]
+
+
+async def test_a_failed_comparison_does_not_lose_the_steered_answer():
+    async with Scripted("vllm", [OUTPUT, "19"]) as server:
+        server.fault = (2, 0, 503)
+        with pytest.raises(EngineError) as caught:
+            await asolve("?", engine=server.url, compare=True)
+    assert (caught.value.reply.answer, caught.value.reply.saved) == ("19", None)
+
+
+@pytest.mark.parametrize("bad", [{"question": ["a"]}, {"question": {"role": "user"}}, {"on_event": asyncio.sleep}])
+async def test_arguments_of_the_wrong_shape_are_refused(bad):
+    with pytest.raises(SurefootError, match="must be"):
+        await asolve(**{"question": "?"} | bad)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -33,6 +33,10 @@ def test_a_request_with_tools_is_never_ended():
     assert actions(feed_all(Controller(tools=True), [OUTPUT])) == ["suppress"]
 
 
+def test_one_answer_of_several_does_not_end_the_thought():
+    assert [d.action for d in replay(THOUGHT.replace("So the answer", "So for part (a) the answer"))] == ["suppress"]
+
+
 def test_real_doubt_is_left_alone():
     thought = (
         "We need the radius of the circle tangent to both lines. Let r be the radius, so (r - 3)^2 + 16 = r^2 + 40. "
@@ -49,7 +53,17 @@ def test_a_rethink_is_not_an_onset(rethink):
 
 
 @pytest.mark.parametrize(
-    "sentence", ["Is the answer is 19 or 20?", "If the answer is 19, then x is odd.", "Put the answer in \\boxed{}."]
+    "sentence",
+    [
+        "Is the answer is 19 or 20?",
+        "If the answer is 19, then x is odd.",
+        "Put the answer in \\boxed{ }.",
+        "I should give it as \\boxed{answer}.",
+        "The answer will be $m + n$.",
+        "So the answer should be \\(\\frac{a}{b}\\).",
+        "My friend says the answer is 12.",
+        "The answer is 3 digits long.",
+    ],
 )
 def test_a_supposed_answer_is_no_candidate(sentence):
     assert not only(Candidate, feed_all(Controller(), [f"<think>We need x. {sentence} Let x be odd."]))
@@ -92,7 +106,8 @@ def test_chunking_never_changes_a_decision_on_real_traces(text, size, preset):
         "user: Let me double-check that.\n<|im_start|>assistant\n<think>{}</think>19",
         "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>Let me double-check that.",
         "{}<|end|><|start|>assistant<|channel|>final<|message|>Let me double-check that.",
-        "{} The tag <think> is only mentioned here.",
+        "{} A tag is only mentioned here: <think>.",
+        "system: Use this format: <think> Thought </think> Solution.\n<｜Assistant｜><think>\n{}</think>19",
     ],
 )
 def test_replay_finds_the_thinking_and_its_offsets_index_the_given_text(template):
@@ -113,7 +128,7 @@ def test_the_shipped_files_are_small():
 
 
 def test_the_public_names_exist_and_load_lazily():
-    assert all(getattr(surefoot, name).__name__ == name for name in surefoot.__all__)
+    assert all(getattr(surefoot, name) for name in surefoot.__all__)
     code = (
         "import sys, surefoot; assert 'numpy' not in sys.modules; surefoot.Controller().feed('<think>a');"
         "assert not {'aiohttp', 'torch', 'sklearn'} & set(sys.modules)"

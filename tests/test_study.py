@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from surefoot import replay
-from surefoot.presets import SHIPPED_DETECTOR, SHIPPED_POOL
+from surefoot.presets import DEFAULT, PRESETS
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.ship import ship
 
@@ -48,7 +48,7 @@ def write_corpus(folder, size=120):
 def test_one_command_makes_a_detector_and_a_pool_that_learned_the_corpus(tmp_path):
     write_corpus(tmp_path)
     assert CliRunner().invoke(ship, [str(tmp_path), str(tmp_path)]).exit_code == 0
-    files = {"pool": tmp_path / SHIPPED_POOL, "detector": tmp_path / SHIPPED_DETECTOR}
+    files = {"pool": tmp_path / PRESETS[DEFAULT].pool, "detector": tmp_path / PRESETS[DEFAULT].detector}
     start = "We need the total of 7 and 8. Maybe a table would be easier. So the total is 15."
     (calm,) = replay(f"{start} Let me double-check that. Indeed 7 + 8 = 15.", **files)
     (doubtful,) = replay(f"{start} Wait, that can't be right. Indeed 7 + 8 = 15.", **files)

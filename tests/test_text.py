@@ -63,7 +63,7 @@ def test_the_prompt_tells_whether_thinking_is_open(prompt, expected):
     "sentences",
     [
         ["Pi is 3.14 or so.", "It costs $4.50, or $5.", "Then 2.5 remain."],
-        ["So 5! = 120 and 3! 2! is 12.", "Great!", "Is it?", "Yes."],
+        ["So 5! = 120 and 3! 2! is 12.", "Take $4! Q = 24$ and get 5!", "Great!", "Is it?", "Yes."],
         ["Take $x = 1. Y$ here.", "And \\(a. B\\) too.", "So $2x$ works.", "Done."],
         ["Then \\[\nx = 1. Y = 2.\n\\] holds.", "And $$a.\n\nB$$ does.", "Fine."],
         ["So \\begin{align}\n\\begin{cases}a. B\\end{cases}. C\n\\end{align} ends.", "Next."],

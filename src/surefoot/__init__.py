@@ -6,32 +6,43 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from surefoot.control.events import Candidate, Decision, Failure, Outcome, Question, Steer, Text
+    from surefoot.control.events import Candidate, Decision, Event, Failure, Neighbour, Outcome, Question, Steer, Text
     from surefoot.engines import connect
-    from surefoot.engines.base import Sampling
+    from surefoot.engines.base import Engine, Sampling
     from surefoot.errors import EngineError, SurefootError
     from surefoot.experience.pool import Pool
     from surefoot.experience.units import Unit
     from surefoot.presets import Controller
     from surefoot.run.replay import replay
-    from surefoot.run.reply import Reply
+    from surefoot.run.reply import Ledger, Reply
     from surefoot.run.solve import asolve, solve
 
 __all__ = [
-    "Candidate", "Controller", "Decision", "EngineError", "Failure", "Outcome", "Pool", "Question", "Reply", "Sampling",
-    "Steer", "SurefootError", "Text", "Unit", "asolve", "connect", "replay", "solve",
+    "Candidate", "Controller", "Decision", "Engine", "EngineError", "Event", "Failure", "Ledger", "Neighbour",
+    "Outcome", "Pool", "Question", "Reply", "Sampling", "Steer", "SurefootError", "Text", "Unit",
+    "asolve", "connect", "replay", "solve",
 ]  # fmt: skip
 
 _HOMES = {
-    "control.events": ("Candidate", "Decision", "Failure", "Outcome", "Question", "Steer", "Text"),
+    "control.events": (
+        "Candidate",
+        "Decision",
+        "Event",
+        "Failure",
+        "Neighbour",
+        "Outcome",
+        "Question",
+        "Steer",
+        "Text",
+    ),
     "engines": ("connect",),
-    "engines.base": ("Sampling",),
+    "engines.base": ("Engine", "Sampling"),
     "errors": ("EngineError", "SurefootError"),
     "experience.pool": ("Pool",),
     "experience.units": ("Unit",),
     "presets": ("Controller",),
     "run.replay": ("replay",),
-    "run.reply": ("Reply",),
+    "run.reply": ("Ledger", "Reply"),
     "run.solve": ("asolve", "solve"),
 }
 

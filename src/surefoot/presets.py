@@ -15,7 +15,6 @@ from surefoot.experience.pool import Pool
 from surefoot.text.thinking import left_open
 
 DATA = Path(__file__).parent / "data"
-SHIPPED_POOL, SHIPPED_DETECTOR = "maths-1.pool", "maths-1.detector"
 
 SIGNAL = "This result does not require further checking, let me proceed to the next step."
 """From Long et al., "Self-Verification Dilemma" (arXiv 2602.03485), section 4.2."""
@@ -25,10 +24,12 @@ FilePath = str | os.PathLike[str]
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """A released preset never changes. To improve the default, add one and point DEFAULT at it."""
+    """A released preset never changes, nor do its files. To improve the default, add one and point DEFAULT at it."""
 
     name: str
     estimator: type[Vote] | type[Regression]
+    pool: str = "maths-1.pool"
+    detector: str = "maths-1.detector"
     tau: float = 0.8
     cooldown: int = 3
     most_signals: int | None = None
@@ -82,8 +83,8 @@ class Steering:
         if tau is not None and not 0 <= tau <= 1:
             raise SurefootError(f"tau must be from 0 to 1, not {tau}.")
         if not isinstance(pool, Pool):
-            pool = _load_pool(*_stamped(DATA / SHIPPED_POOL if pool is None else pool))
-        loaded = _load_detector(*_stamped(DATA / SHIPPED_DETECTOR if detector is None else detector))
+            pool = _load_pool(*_stamped(DATA / chosen.pool if pool is None else pool))
+        loaded = _load_detector(*_stamped(DATA / chosen.detector if detector is None else detector))
         return cls(chosen, chosen.tau if tau is None else tau, pool, loaded)
 
     def parts(self, tools: bool = False) -> tuple[Detector, Estimator, Policy]:

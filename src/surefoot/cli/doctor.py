@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from typing import Any
 
 import click
@@ -35,7 +34,7 @@ def command(engine: str | None, model: str | None, as_json: bool, **settings: An
 
     async def run() -> None:
         steering = Steering.of(**settings)
-        async with connect(engine, model, api_key=os.environ.get("SUREFOOT_API_KEY"), notify=notify) as opened:
+        async with connect(engine, model, notify=notify) as opened:
             report(Check("settings", "ok", f"Preset {steering.preset.name}, with a pool of {len(steering.pool):,}."))
             async for check in diagnose(opened):
                 report(check)

@@ -24,7 +24,7 @@ class Screen:
             self._end_line()
             mark(event, self._explain)
         elif isinstance(event, Outcome) and event.status != "applied":
-            why = "the thought had already closed" if event.status == "late" else "there was no room to go on"
+            why = "the thought was already over" if event.status == "late" else "there was no room to go on"
             show(f"  [not applied] {why}", fg="cyan")
 
     def start_unsteered(self, steered: Reply) -> None:
@@ -48,7 +48,9 @@ class Screen:
                 about = "about " if tokens.estimated and tokens.injected else ""
                 show(f"{name + ':':<11}{about}{tokens.total:,}{extra}.{_FINISHES[shown.finish]}")
         saved = reply.saved
-        if saved is not None and reply.base and reply.tokens.injected:
+        if saved is not None and not reply.answer and reply.tokens.injected:
+            show("The steered reply has no answer, so there is no saving to report.", bold=True)
+        elif saved is not None and reply.base and reply.tokens.injected:
             share = abs(saved) / max(reply.base.tokens.total, 1)
             show(f"{'Saved:' if saved >= 0 else 'Lost:':<11}{abs(saved):,} ({share:.0%}), in this one run.", bold=True)
         elif saved is not None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -17,8 +16,7 @@ from surefoot.engines import connect
 from surefoot.engines.base import Sampling
 from surefoot.errors import SurefootError
 from surefoot.presets import Steering
-from surefoot.run.diagnose import does_not_think
-from surefoot.run.reply import Reply
+from surefoot.run.reply import Reply, does_not_think
 from surefoot.run.solve import MAX_QUESTION, Request
 
 _DEFAULTS = Sampling()
@@ -50,8 +48,7 @@ def command(ctx: click.Context, /, question: str, compare: bool, as_json: bool, 
     replies: list[Reply] = []
 
     async def run() -> None:
-        key = os.environ.get("SUREFOOT_API_KEY")
-        async with connect(engine, model, api_key=key, window=request.window, notify=notify) as opened:
+        async with connect(engine, model, window=request.window, notify=notify) as opened:
             steered = request.steered(opened, screen.steered if screen else None)
             replies.append(steered.reply)
             await steered.finish()
@@ -75,8 +72,9 @@ def command(ctx: click.Context, /, question: str, compare: bool, as_json: bool, 
             else:
                 click.echo(json.dumps({"version": 1, **_as_fields(reply, explain)}))
             for warning in dict.fromkeys(reply.warnings + (reply.base.warnings if reply.base else [])):
-                notify(f"Warning: {warning}")
-    if not reply.thinking and (reply.answer or reply.finish == "stop"):
+                if warning != does_not_think(reply.model):
+                    notify(f"Warning: {warning}")
+    if does_not_think(reply.model) in reply.warnings:
         raise SurefootError(does_not_think(reply.model))
 
 

@@ -32,7 +32,7 @@ class Judge:
         self._answered = False
         self._rechecks = 0
         self._since_answer = 0
-        self._open: tuple[Estimate, Move] | None = None  # the recheck that the last sentence announced
+        self._open: tuple[Recheck, Estimate, Move] | None = None  # the recheck that the last sentence announced
 
     def judge(self, sentence: Sentence) -> Judging:
         candidate = decision = write = None
@@ -44,7 +44,9 @@ class Judge:
                 self._answered = True
                 candidate = Candidate(stated.start, stated.end, stated.text)
             if reading.onset:
-                estimate, move = opened or (yield from self._weigh(sentence))
+                recheck, estimate, move = opened or (yield from self._weigh(sentence))
+                if opened and move.action == "cooldown":  # which may have run out since its first sentence
+                    move = self._decide(sentence, recheck, estimate)
                 decision = Decision(
                     *(sentence.start, sentence.end, sentence.text, self._rechecks - 1, reading.score),
                     *(estimate.p_unnecessary, estimate.vote, estimate.neighbours, move.action, move.reason),
@@ -52,12 +54,12 @@ class Judge:
                 if move.action in ("suppress", "end"):
                     write = move
                 else:
-                    self._open = estimate, move
+                    self._open = recheck, estimate, move
         self._before = f"{self._before}{sentence.text} "[-CONTEXT:]
         self._position += len(sentence.text) + 1
         return Verdict(candidate, decision, write) if candidate or decision else None
 
-    def _weigh(self, sentence: Sentence) -> Generator[Callable[[], object], Any, tuple[Estimate, Move]]:
+    def _weigh(self, sentence: Sentence) -> Generator[Callable[[], object], Any, tuple[Recheck, Estimate, Move]]:
         recheck = Recheck(
             onset=sentence.text,
             before=self._before,
@@ -70,10 +72,13 @@ class Judge:
         self._since_answer += self._answered
         look_up = partial(self._estimator.estimate, recheck)
         estimate: Estimate = (yield look_up) if self._estimator.slow else look_up()
+        return recheck, estimate, self._decide(sentence, recheck, estimate)
+
+    def _decide(self, sentence: Sentence, recheck: Recheck, estimate: Estimate) -> Move:
         if self.ended:
-            return estimate, Move("after_end", "the thought would have been ended before this")
+            return Move("after_end", "the thought would have been ended before this")
         if not sentence.whole:
-            return estimate, Move("abstain", "the sentence stops inside a formula or code, or has no end")
+            return Move("abstain", "the sentence stops inside a formula or code, or has no end")
         move = self._policy.decide(recheck, estimate, sentence.step)
         self.ended = move.action == "end"
-        return estimate, move
+        return move

@@ -19,10 +19,11 @@ _READ = 400  # characters of a sentence
 _TOKEN = re.compile(rb"[a-z]{2,}(?:'[a-z]+)?|\b[ai]\b|[?,:\"=]|#")
 _FORMULA = re.compile(rb"(?:\\(?!boxed)[a-z]+|[0-9$^+*/<>(\x80-\xff]|\b[b-hj-z]\b)(?:[^a-z?,:\"=]|\\[a-z]+|\b[a-z]\b)*")
 _PLAIN_ANSWER = re.compile(
-    rb"answer (?:is|should be|would be|must be|will be|=)[ :*]*(?:(?:indeed|just|simply|approximately) )?[-(]*[0-9$\\]"
-    rb"|\\boxed\{[^}]"
+    rb"(?:answer (?:is|should be|would be|must be|will be|=)[ :*]*(?:(?:indeed|just|simply|approximately) )?|\\boxed)"
+    rb"(?:[-(\[{$ ]|\\[a-z]*)*[0-9](?![0-9]*[- ]digit)"
 )
-_SUPPOSING = re.compile(rb"\?|\b(?:if|whether|suppose|unless|not|format|example)\b")
+_SUPPOSING = re.compile(rb"\?|\b(?:if|whether|suppose|unless|not|format|example|like|says?|said|claims?)\b")
+_SEVERAL_PARTS = re.compile(rb"\bparts? \(?[a-d]\b|\b(?:two|three|four|five) questions\b")
 # The memory's rows: the last sentence, the one before it, a quick average, a slow average, and the sum.
 _DECAY = np.array([[0, 0, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 0.75, 0, 0], [0, 0, 0, 0.96, 0], [0, 0, 0, 0, 1]])
 _INTAKE = np.array([[1], [0], [0.25], [0.04], [1]])
@@ -36,6 +37,11 @@ def normalise(sentence: Sentence) -> bytes:
 def plainly_answers(text: bytes) -> bool:
     """Whether a sentence gives a value as the answer in so many words."""
     return (b"answer" in text or b"boxed" in text) and bool(_PLAIN_ANSWER.search(text)) and not _SUPPOSING.search(text)
+
+
+def has_several_parts(text: bytes) -> bool:
+    """Whether a sentence shows that the problem asks for several answers, of which one is not enough."""
+    return (b"part" in text or b"questions" in text) and bool(_SEVERAL_PARTS.search(text))
 
 
 def wording(text: bytes) -> list[int]:

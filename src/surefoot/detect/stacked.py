@@ -95,7 +95,7 @@ class _Reader:
         self._cues = detector.cues
         self._onset, self._answer = detector.heads["onset"], detector.heads["answered"]
         self._context = features.Context()
-        self._answered = False
+        self._seeking = True  # a candidate answer
 
     def read(self, sentence: Sentence) -> Reading:
         text = features.normalise(sentence)
@@ -105,12 +105,13 @@ class _Reader:
             described = context.describe(sentence, cues)
             score = self._onset.chance(described)
         onset = score > self._onset.threshold
-        if not self._answered:
+        self._seeking = self._seeking and not features.has_several_parts(text)
+        if self._seeking:
             # A bare "so 25 - 20 = 5" shows itself to be the answer only by what the model does next.
             if onset and context.best_answer > FLOOR and self._answer.chance(described) > self._answer.threshold:
                 candidate = context.best_sentence
             elif not onset and features.plainly_answers(text):
                 candidate = sentence
-            self._answered = candidate is not None
+            self._seeking = candidate is None
         context.add(sentence, cues)
         return Reading(score, onset, candidate)

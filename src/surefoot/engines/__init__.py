@@ -1,5 +1,6 @@
 """Engines. Each adapter is imported only when it is chosen, so the base install needs none of their libraries."""
 
+import os
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -27,6 +28,7 @@ async def connect(
 ) -> AsyncIterator[Engine]:
     """Open an engine: "local" (the default), "transformers", or the URL of a llama.cpp, Ollama, vLLM or SGLang server.
 
+    `api_key` defaults to $SUREFOOT_API_KEY.
     `window` is the context, in tokens, that the local engine sets aside. `notify` hears of downloads and loading.
     """
     engine = engine or "local"
@@ -47,7 +49,7 @@ async def connect(
     else:
         from surefoot.engines.discover import discover
 
-        opened = await discover(engine, model, api_key, notify)
+        opened = await discover(engine, model, api_key or os.environ.get("SUREFOOT_API_KEY"), notify)
     try:
         yield opened
     finally:

@@ -1,5 +1,6 @@
 """Find out what kind of server is at a URL, and which of its models is meant."""
 
+import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
@@ -35,16 +36,24 @@ async def _identify(http: Http, model: str | None, notify: Callable[[str], None]
         if props.get("role") == "router":
             raise EngineError(f"The llama.cpp server at {http.name} is a router: start one with a single model (-m).")
         engine = LlamaCpp(http, props)
-        # It answers to any name, so only a name that plainly isn't its model can be caught.
-        wanted = (model or "").rpartition("/")[2].partition(":")[0].lower()
-        if model not in cards and wanted not in engine.model.lower():
-            raise EngineError(f"The engine at {http.name} serves {engine.model}, not {model}.")
+        if model and model not in cards and model != engine.model:  # it would answer to any name
+            if not _may_be(model, engine.model):
+                raise EngineError(f"The engine at {http.name} serves {engine.model}, not {model}.")
+            notify(f"Using {engine.model}, which the engine serves, for {model}.")
         return engine
     if isinstance(tags := await http.find("/api/tags"), dict) and "models" in tags:
         with http.expecting("a list of models"):
             names = [entry["name"] for entry in tags["models"] or ()]
         return await Ollama.start(http, _choose(http, names, model), notify)
     raise EngineError(f"The server at {http.name} is not llama.cpp, Ollama, vLLM or SGLang, so it can't be steered.")
+
+
+def _may_be(wanted: str, served: str) -> bool:
+    """Whether a file's name has the wanted family, and no other size than the wanted one."""
+    name, served = wanted.rpartition("/")[2].lower(), served.lower()
+    family = re.split(r"[-_:]", name)[0]
+    sizes = [set(re.findall(r"(?<![a-z0-9.])[0-9.]+[bm]\b", text)) for text in (name, served)]
+    return family in re.split(r"[-_:]|\.gguf", served) and (not all(sizes) or bool(sizes[0] & sizes[1]))
 
 
 def _choose(http: Http, names: list[str], model: str | None) -> str:

@@ -74,5 +74,5 @@ def _fetching(repo: str) -> Iterator[None]:
 def _reason(error: Exception) -> str:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status:
-        return f"it answered {status}, so check the name and your access"
+        return f"it answered {status}" + ", so the name is wrong or access is refused" * (status in (401, 403, 404))
     return " ".join(str(error).split())[:160].rstrip(".") or type(error).__name__

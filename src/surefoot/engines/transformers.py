@@ -139,7 +139,9 @@ def _load(model: str, notify: hub.Notify) -> tuple[Any, Any]:
             folder, dtype="auto", use_safetensors=True, trust_remote_code=False
         )
         return network.to(device).eval(), tokenizer
-    except (OSError, ValueError, RuntimeError) as error:
+    except EngineError:
+        raise
+    except Exception as error:  # of any type: a quantised model may ask for another library, say
         raise EngineError(f"transformers could not load {model}: {_first_line(error)}.") from error
 
 

@@ -57,9 +57,12 @@ class Table:
     @cached_property
     def weights(self) -> NDArray[Any]:
         """Each unit's weight, with the commoner class scaled down until the two stand at 7:3."""
-        weights = 1 / self.chance.astype(float)
-        mass = np.array([weights[~self.necessary].sum() / PRIOR, weights[self.necessary].sum() / (1 - PRIOR)])
-        return weights * (mass.min() / np.maximum(mass, 1e-9))[self.necessary.astype(int)]  # type: ignore[no-any-return]
+        kind = self.necessary.astype(int)
+        counts, inverse = np.bincount(kind, minlength=2), 1 / self.chance.astype(float)
+        shares = np.array([PRIOR, 1 - PRIOR])
+        # Chances only weigh a class's units against each other: a vote of 30 must stay about 30 units wide.
+        mass = shares * (counts / shares).min()
+        return inverse * (mass / np.bincount(kind, inverse, 2))[kind]  # type: ignore[no-any-return]
 
     @cached_property
     def groups(self) -> NDArray[Any]:
@@ -118,7 +121,7 @@ class Table:
 
     @classmethod
     def unpack(cls, header: dict[str, Any], arrays: Arrays) -> "Table":
-        columns = {name: header[name] for name in _LISTED} | {name: arrays[name] for name in _COLUMNS}
+        columns = {name: (header if name in _LISTED else arrays)[name] for name in (*_LISTED, *_COLUMNS)}
         table = cls(
             **columns,
             bags={f: Bags(arrays[f"{f}.lengths"], arrays[f"{f}.terms"], arrays[f"{f}.counts"]) for f in FIELDS},

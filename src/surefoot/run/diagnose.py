@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from surefoot.engines.base import Engine, Piece, Sampling
 from surefoot.presets import SIGNAL
+from surefoot.run.reply import does_not_think
 from surefoot.text.thinking import Splitter, left_open
 
 _QUESTION = "A train covers 84 km in 72 minutes. How many kilometres does it cover in 2 hours?"
@@ -21,10 +22,6 @@ class Check(NamedTuple):
     name: str
     status: Literal["ok", "warn", "fail"]
     detail: str
-
-
-def does_not_think(model: str) -> str:
-    return f"{model} answered without thinking, so there is nothing to steer: use a reasoning model, with thinking on."
 
 
 async def diagnose(engine: Engine) -> AsyncIterator[Check]:

@@ -10,7 +10,7 @@ from surefoot.control.controller import BaseController
 from surefoot.control.events import Decision, Event, Failure, Outcome, Question, Steer, Text
 from surefoot.engines.base import Engine, Messages, Piece, Sampling
 from surefoot.errors import EngineError
-from surefoot.run.reply import Reply
+from surefoot.run.reply import Reply, does_not_think
 from surefoot.text.thinking import Part
 
 _CHARACTERS_A_TOKEN = 3.5  # for engines that can't count
@@ -45,6 +45,7 @@ class Run:
         self._released: list[Text] = []
         self._pieces = self.uncut  # since the last cut
         self._pieces_start = 0
+        self._question: Question | None = None
 
     async def finish(self) -> Reply:
         async with self._engine.slot() as slot:
@@ -55,12 +56,21 @@ class Run:
                 cut = await self._leg(self._recorded())
                 while self.reply.finish == "interrupted":
                     cut = await self._leg(self._generated(slot, resumed=cut))
+                await self._settle(self._controller.close(), may_cut=False)
             finally:
-                self._record(self._controller.close())
+                # If the run was cut short there is no waiting any more, and what is held must still come out.
+                waiting = self._record(self._controller.close()) or self._question
+                while isinstance(waiting, Question):
+                    waiting = self._record(self._controller.reply(waiting.ask()))
                 self.reply.text = self._joined()
                 self.reply.thinking = self._joined("thinking").strip()
                 self.reply.answer = self._joined("answer").strip()
-        return self.reply
+        reply = self.reply
+        if not reply.thinking and (reply.answer or reply.finish == "stop"):
+            reply.warnings.append(does_not_think(reply.model))
+        elif not reply.answer and reply.finish == "stop":
+            reply.warnings.append("The model stopped without giving an answer.")
+        return reply
 
     def _joined(self, part: Part | None = None) -> str:
         return "".join(event.text for event in self._released if part in (None, event.part))
@@ -110,22 +120,30 @@ class Run:
 
     async def _leg(self, source: AsyncGenerator[Piece, None]) -> bool:
         """Feed pieces until they end or a proposal is applied. Returns whether one was."""
-        controller, finish = self._controller, None
+        finish = None
         async with aclosing(source):
             async for piece in source:
                 self._pieces.append(piece)
                 self._ledger.kept += piece.tokens
                 finish = piece.finish
-                waiting = self._record(controller.feed(piece.text))
-                while waiting:
-                    if isinstance(waiting, Question):
-                        waiting = self._record(controller.reply(await asyncio.to_thread(waiting.ask)))
-                    elif finish is None and await self._apply(waiting):
-                        return True
-                    else:
-                        waiting = self._record(controller.decline())
+                if await self._settle(self._controller.feed(piece.text), may_cut=finish is None):
+                    return True
         if finish:
             self.reply.finish = finish
+        return False
+
+    async def _settle(self, events: list[Event], may_cut: bool) -> bool:
+        """Respond to the Controller until it has nothing more to ask, or a proposal is applied."""
+        while waiting := self._record(events):
+            if isinstance(waiting, Question):
+                self._question = waiting
+                result = await asyncio.to_thread(waiting.ask)
+                self._question = None
+                events = self._controller.reply(result)
+            elif may_cut and await self._apply(waiting):
+                return True
+            else:
+                events = self._controller.decline()
         return False
 
     async def _apply(self, steer: Steer) -> bool:

@@ -8,21 +8,19 @@ from surefoot.experience.pool import Pool
 from surefoot.presets import FilePath, Steering
 from surefoot.text.thinking import HARMONY, TAGS
 
-_OPENING = re.compile(r"<think>|^\s*<\|(?:channel|start)\|>(?!system|developer|user)|<\|channel\|>analysis")
-_CLOSING = re.compile(r"</think>|<\|end\|>")
+_MARKED = re.compile(r"\s*(?:<think>|<\|channel\|>|<\|start\|>assistant)")
+_AFTER_A_PROMPT = re.compile(r"assistant\W{0,3}\s*(?=<think>|<\|channel\|>analysis)", re.IGNORECASE)
+_ON_ITS_OWN_LINE = re.compile(r"\n(?=<think>)")
 
 
 def shadow_events(text: str, steering: Steering, tools: bool = False) -> list[Event]:
-    """`text` is raw output, or a thought whose opening marker was in the prompt, or a bare thought."""
-    opening, closing = _OPENING.search(text), _CLOSING.search(text)
-    # Whatever precedes an opening marker, such as the prompt, is not thinking. If a thought merely mentions the
-    # marker, it does so in mid-line.
-    before = text[: opening.start()] if opening else ""
-    opens = opening and (not before.strip() or before.rstrip(" ").endswith(("\n", ">", ":", "assistant")))
-    if opens and not (closing and closing[0] == "</think>" and closing.start() < len(before)):
-        opened, text = None, " " * len(before) + text[len(before) :]
-    else:
-        opened = HARMONY if closing and closing[0] == "<|end|>" else TAGS
+    """`text` is raw output, a thought with no opening marker, or a transcript, of which the last reply is read."""
+    opened = None
+    if not _MARKED.match(text):
+        if prompts := list(_AFTER_A_PROMPT.finditer(text)) or list(_ON_ITS_OWN_LINE.finditer(text))[:1]:
+            text = text[prompts[-1].end() :].rjust(len(text))  # blanks in the prompt's place keep the offsets
+        else:
+            opened = HARMONY if "<|end|>" in text else TAGS
     controller = BaseController(*steering.parts(tools), opened=opened, shadow=True, strict=True)
     return controller.feed(text) + controller.close()
 

@@ -51,3 +51,7 @@ class Reply:
         if self.base is None or "interrupted" in (self.finish, self.base.finish):
             return None
         return self.base.tokens.total - self.tokens.total
+
+
+def does_not_think(model: str) -> str:
+    return f"{model} answered without thinking, so there is nothing to steer: use a reasoning model, with thinking on."

@@ -1,14 +1,15 @@
 """Ask one question, steered, and optionally unsteered as well."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from surefoot.control.controller import BaseController
 from surefoot.engines import connect
 from surefoot.engines.base import Engine, Messages, Piece, Sampling
-from surefoot.errors import SurefootError
+from surefoot.errors import EngineError, SurefootError
 from surefoot.experience.pool import Pool
 from surefoot.presets import FilePath, Steering
 from surefoot.run.loop import Listener, Run
@@ -30,6 +31,8 @@ class Request:
     @classmethod
     def of(cls, question: str | Messages, steering: Steering, sampling: Sampling) -> "Request":
         messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
+        if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+            raise SurefootError("The question must be a string, or a list of messages with `role` and `content`.")
         text = "".join(str(message.get("content") or "") for message in messages)
         if not text.strip():
             raise SurefootError("The question is empty.")
@@ -68,6 +71,7 @@ async def asolve(
     *,
     engine: Engine | str | None = None,
     model: str | None = None,
+    api_key: str | None = None,
     preset: str = "default",
     tau: float | None = None,
     pool: Pool | FilePath | None = None,
@@ -80,20 +84,26 @@ async def asolve(
 
     `engine` is one that `connect` opened, or what `connect` takes. `on_event` hears the steered reply as it streams.
     """
+    if inspect.iscoroutinefunction(on_event):
+        raise SurefootError("on_event must be a plain function: it is not awaited.")
     request = Request.of(question, Steering.of(preset, tau, pool, detector), sampling)
 
     async def on(opened: Engine) -> Reply:
         run = request.steered(opened, on_event)
-        await run.finish()
-        if compare:
-            await request.unsteered(opened, run).finish()
+        try:
+            await run.finish()
+            if compare:
+                await request.unsteered(opened, run).finish()
+        except EngineError as error:
+            error.reply = run.reply
+            raise
         return run.reply
 
     if isinstance(engine, Engine):
-        if model is not None:
-            raise SurefootError("An open engine has its model already: pass `model` to `connect`.")
+        if model or api_key:
+            raise SurefootError("An open engine has its model and key already: pass them to `connect`.")
         return await on(engine)
-    async with connect(engine, model, window=request.window) as opened:
+    async with connect(engine, model, api_key=api_key, window=request.window) as opened:
         return await on(opened)
 
 

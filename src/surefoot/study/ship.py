@@ -6,7 +6,7 @@ import click
 
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool
-from surefoot.presets import DATA, SHIPPED_DETECTOR, SHIPPED_POOL
+from surefoot.presets import DATA, DEFAULT, PRESETS
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.detector import train_detector
 
@@ -24,11 +24,11 @@ def ship(corpus: Path, output: Path) -> None:
     try:
         traces = read_corpus(corpus)
         click.echo(f"Building the pool from {len(traces)} traces.", err=True)
-        Pool.build(units_of(traces), keep_text=False, credit=CREDIT).save(output / SHIPPED_POOL)
+        Pool.build(units_of(traces), keep_text=False, credit=CREDIT).save(output / PRESETS[DEFAULT].pool)
         click.echo("Training the detector.", err=True)
         detector = train_detector(traces)
         detector.credit = CREDIT
-        detector.save(output / SHIPPED_DETECTOR)
+        detector.save(output / PRESETS[DEFAULT].detector)
     except SurefootError as error:
         raise click.ClickException(str(error)) from error
 

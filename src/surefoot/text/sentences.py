@@ -12,7 +12,7 @@ _CLOSERS = "\"')]*_”’"
 _CONTINUES = "=+/<>,;:^×÷·≈≠≤≥)]"
 _ABBREVIATION = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|vs|cf|Eq|eq|Fig|fig|approx|resp|viz)|\b[ie]\.[eg])$")
 _LIST_MARKER = re.compile(r"[\s*#>_-]*(?:(?:Step|Case) )?(?:\d{1,3}|[A-Za-z]|[ivx]{2,4})")
-_LAST_WORD = re.compile(r" [a-z]{4,}$")
+_LAST_WORD = re.compile(r" (?!(?:math|numpy|sympy|self|itertools|random)$)[a-z]{4,}$")
 _MATHS = {"\\(": "\\)", "\\[": "\\]", "\\begin{": "\\end{"}
 _ONE_LINE = ("$", "`")
 
@@ -28,7 +28,7 @@ class Sentence(NamedTuple):
     code: bool
     """Whether it is a line of a fenced code block."""
     whole: bool
-    """False if it ends inside a formula or was cut for length: nothing may be written after it."""
+    """False if it ends inside a formula, was cut for length or broke off: nothing may be written after it."""
 
 
 class _Wait(Exception):
@@ -119,7 +119,7 @@ class Sentences:
             elif len(text) >= limit:
                 sentence = self._cut(max(limit, self._scan), whole=False)
             elif self._closed:
-                sentence = self._cut(len(text), whole=not self._closer)
+                sentence = self._cut(len(text), whole=not self._closer and text.rstrip(_CLOSERS + " ")[-1:] in _STOPS)
             else:
                 self._scan = len(text)
                 return None
@@ -226,7 +226,8 @@ class Sentences:
         character = self._peek(following)
         if following == end or character.islower() or character in _CONTINUES:
             return end, None
-        if self._text[end - 1] == "!" and not character.isupper() and not tail[-2:].isalpha():  # a factorial
+        factorial = self._text[end - 1] == "!" and not tail[-2:].isalpha()
+        if factorial and not (character.isupper() and self._peek(following + 1).islower()):
             return end, None
         return (end, None) if character in "\r\n" else (end, end)
 

@@ -51,6 +51,7 @@ class Splitter:
         self.format = opened
         self._state: Literal["start", "header", Part] = "thinking" if opened else "start"
         self._held = ""
+        self._steered = False
 
     @property
     def thinking(self) -> bool:
@@ -63,6 +64,7 @@ class Splitter:
     def rewind(self) -> None:
         """Forget held text, because the thought was cut before it."""
         self._held = ""
+        self._steered = True
 
     def close(self) -> list[tuple[Part, str]]:
         held, self._held = self._held, ""
@@ -75,14 +77,14 @@ class Splitter:
         parts: list[tuple[Part, str]] = []
         self._held += text
         while self._held:
-            before = self._state
+            before, length = self._state, len(self._held)
             if before == "start":
                 self._read_start(parts)
             elif before == "header":
                 self._read_header(parts)
             else:
                 self._read_body(before, parts)
-            if self._state == before:
+            if self._state == before and len(self._held) == length:
                 break
         return parts
 
@@ -112,7 +114,9 @@ class Splitter:
             self._state = "answer"
 
     def _read_body(self, part: Part, parts: list[tuple[Part, str]]) -> None:
-        closers = self.format.closers if self.format and (part == "thinking" or self.format is HARMONY) else ()
+        # A model whose thought was closed for it may close it again. That tag is not part of its answer.
+        marked = part == "thinking" or self._steered or self.format is HARMONY
+        closers = self.format.closers if self.format and marked else ()
         found = [(at, closer) for closer in closers if (at := self._held.find(closer)) >= 0]
         if not found:
             self._take(part, _unfinished(self._held, closers) if closers else len(self._held), parts)

@@ -55,10 +55,11 @@ def find_gguf(model: str, notify: Notify) -> Path:
 def _published(model: str, notify: Notify) -> Path | None:
     repo, file = PUBLISHED[model]
     try:
-        return download(repo, _choose(repo, list_files(repo), file), notify)
-    except SurefootError:
-        notify(f"The published GGUF ({repo}) can't be had, so the publisher's weights of the same model will be used.")
+        files = _choose(repo, list_files(repo), file)
+    except SurefootError as error:  # not a failed download, which is better tried again than replaced by a larger one
+        notify(f"{error} The publisher's weights of the same model will be converted instead.")
         return None
+    return download(repo, files, notify)
 
 
 def _choose(repo: str, names: list[str], wanted: str | None) -> list[str]:
