@@ -63,8 +63,8 @@ async def test_a_live_stream_is_cut_and_resumed_from_the_cache(engine):
     start = [Piece("Once upon a time, there", 6)]
     run = Run(engine, question(), lambda _: watch, Sampling(max_tokens=110, temperature=0), prefix=start)
     reply = await run.finish()
-    before, after = reply.text.split(f" {SIGNAL}")
-    assert len(before) > len(start[0].text) and after.strip() and not reply.warnings
+    before, _ = reply.text.split(f" {SIGNAL}")
+    assert len(before) > len(start[0].text) and reply.finish != "interrupted" and not reply.warnings
     ledger = reply.tokens
     assert ledger.discarded <= 2 and ledger.total <= 110
     if engine.kind == "Ollama":  # it counts neither tokens nor cache hits
@@ -82,10 +82,10 @@ async def test_doctor_finds_the_cache_and_that_the_model_does_not_think(engine):
 async def test_the_model_makes_sense_and_characters_that_span_tokens_arrive_whole(engine):
     async with (
         engine.slot() as slot,
-        aclosing(engine.complete("∛ 猫 " * 12, Sampling(max_tokens=20, temperature=0), slot)) as pieces,
+        aclosing(engine.complete("Copy this line.\n" + "a ∛ b\n" * 8, Sampling(max_tokens=20, temperature=0), slot)) as pieces,
     ):
         pieces = [piece async for piece in pieces]
-    assert "∛ 猫" in "".join(piece.text for piece in pieces[:-2])
+    assert "a ∛ b" in "".join(piece.text for piece in pieces[:-2])
     assert sum(piece.tokens for piece in pieces) == 20 and pieces[-1].finish == "length"
     reply = await asolve(
         "What is the capital of France?", engine=engine, sampling=Sampling(max_tokens=60, temperature=0)

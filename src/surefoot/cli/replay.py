@@ -65,15 +65,18 @@ def _show_trace(name: object, events: list[Event], explain: bool) -> tuple[int, 
     for event in events:
         if isinstance(event, Text) and event.part == "thinking":
             length += len(event.text)
-        elif isinstance(event, Candidate | Decision):
-            show(f"{event.start:>7}  {' '.join(event.sentence.split())}", dim=ended_at is not None)
-            if isinstance(event, Candidate):
-                show("         [candidate answer]", fg="blue")
-            elif event.action != "after_end" or explain:
-                show(" " * 7, end="")
-                mark(event, explain)
-                ended_at = length if event.action == "end" else ended_at
-    if not any(isinstance(event, Decision) for event in events):
+        elif isinstance(event, Decision) and event.action == "end":
+            ended_at = length
+    marked = [event for event in events if isinstance(event, Candidate | Decision)]
+    for event in sorted(marked, key=lambda event: event.start):  # an answer may be recognised some sentences later
+        dropped = isinstance(event, Decision) and event.action == "after_end"
+        show(f"{event.start:>7}  {' '.join(event.sentence.split())}", dim=dropped)
+        if isinstance(event, Candidate):
+            show("         [candidate answer]", fg="blue")
+        elif explain or not dropped:
+            show(" " * 7, end="")
+            mark(event, explain)
+    if not any(isinstance(event, Decision) for event in marked):
         show("         No rechecks." if length else "         No thinking.")
     if ended_at is not None:
         show(f"         The thought would end after {ended_at:,} of its {length:,} characters.")

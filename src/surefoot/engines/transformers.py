@@ -1,6 +1,7 @@
 """A transformers model in this process, on a GPU if there is one."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -28,6 +29,8 @@ class Transformers(Engine):
         self.window = getattr(network.config.get_text_config(), "max_position_embeddings", None)
         stops = network.generation_config.eos_token_id
         self._stops = {tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
+        # Releases of transformers differ in what they call it.
+        self._cache_name = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
         self._cache: Any = None
         self._cached: list[int] = []
         self._turn = asyncio.Lock()
@@ -106,8 +109,10 @@ class Transformers(Engine):
     def _read(self, ids: list[int]) -> Any:
         with torch.inference_mode():
             tensor = torch.tensor([ids], device=self._network.device)
-            output = self._network(input_ids=tensor, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-        self._cache = output.past_key_values
+            output = self._network(tensor, use_cache=True, logits_to_keep=1, **{self._cache_name: self._cache})
+        self._cache = getattr(output, self._cache_name, None)
+        if self._cache is None:
+            self._cache = output.past_key_values
         self._cached += ids
         return output.logits[0, -1].float().cpu()
 

@@ -1,0 +1,46 @@
+"""The examples in docs/python.md run as they stand."""
+
+import asyncio
+import re
+from pathlib import Path
+
+from parts import OUTPUT, RECHECK, tokens, units
+from scripted import Scripted
+
+import surefoot
+
+PAGE = (Path(__file__).parents[1] / "docs" / "python.md").read_text("utf-8")
+SOLVE, CONNECT, REPLAY, DRIVE, BUILD = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+def run(code):
+    names = {}
+    exec(code, names)
+    return names
+
+
+async def test_asking_a_model(capsys):
+    async with Scripted("llama.cpp", ["<think>So 391.</think>391"]) as server:
+        for code in (SOLVE, CONNECT):
+            await asyncio.to_thread(run, code.replace("http://127.0.0.1:8080", server.url))
+    assert capsys.readouterr().out == "391 10 0\n391\n391\n"
+
+
+def test_replaying(capsys):
+    run(REPLAY)
+    assert capsys.readouterr().out.startswith("Let me double-check that. ")
+
+
+def test_driving_a_controller():
+    output = run(DRIVE)["steer"]("?", lambda text: (token for token in tokens(OUTPUT if text == "?" else "19")))
+    assert RECHECK in output and "Four times" not in output and output.endswith("</think>\n\n19")
+
+
+def test_building_a_pool(tmp_path):
+    rows = [{"id": u.id, "found_a_mistake": u.necessary, "onset": u.onset, "before": u.before} for u in units(21, 9)]
+    run(BUILD)["save_pool"](rows, tmp_path / "own.pool")
+    assert len(surefoot.Pool.load(tmp_path / "own.pool")) == 30
+
+
+def test_every_public_name_is_documented():
+    assert [name for name in surefoot.__all__ if not re.search(rf"[`.]{name}\b", PAGE)] == []
