@@ -5,7 +5,6 @@ The embedded llama.cpp always runs, and transformers if it is installed. For the
 
 import json
 import os
-import secrets
 import subprocess
 import sys
 import time
@@ -17,10 +16,10 @@ import pytest
 from parts import OUTPUT, RECHECK, SOLUTION, Keyword, controller
 
 from surefoot import EngineError, Sampling, asolve, connect
+from surefoot.control.policies import Suppress
 from surefoot.control.protocols import Reading
 from surefoot.engines.base import Piece
 from surefoot.engines.local.weights import find_gguf
-from surefoot.presets import SIGNAL
 from surefoot.run.diagnose import diagnose
 from surefoot.run.loop import Run
 from surefoot.text.thinking import TAGS
@@ -43,13 +42,7 @@ async def engine(request):
         yield opened
 
 
-def question():
-    return [
-        {
-            "role": "user",
-            "content": f"Note {secrets.token_hex(3)}. " + "Cats sleep a lot. " * 70 + "Tell a story about a cat.",
-        }
-    ]
+STORY = [{"role": "user", "content": "Cats sleep a lot. " * 70 + "Tell a long story about a cat."}]
 
 
 class EverySentence(Keyword):
@@ -59,12 +52,12 @@ class EverySentence(Keyword):
 
 async def test_a_live_stream_is_cut_and_resumed_from_the_cache(engine):
     """This model doesn't think, so its whole reply is taken for a thought and its first sentence for a recheck."""
-    watch = controller("default-1", detector=EverySentence(), opened=TAGS)
+    watch = controller(policy=Suppress(0.8, "Next, the", 3, most=1), detector=EverySentence(), opened=TAGS)
     start = [Piece("Once upon a time, there", 6)]
-    run = Run(engine, question(), lambda _: watch, Sampling(max_tokens=110, temperature=0), prefix=start)
+    run = Run(engine, STORY, lambda _: watch, Sampling(max_tokens=110, temperature=0), prefix=start)
     reply = await run.finish()
-    before, _ = reply.text.split(f" {SIGNAL}")
-    assert len(before) > len(start[0].text) and reply.finish != "interrupted" and not reply.warnings
+    before, _, after = reply.text.partition(" Next, the")
+    assert len(before) > len(start[0].text) and after.strip() and reply.outcomes[0].status == "applied"
     ledger = reply.tokens
     assert ledger.discarded <= 2 and ledger.total <= 110
     if engine.kind == "Ollama":  # it counts neither tokens nor cache hits
@@ -82,7 +75,9 @@ async def test_doctor_finds_the_cache_and_that_the_model_does_not_think(engine):
 async def test_the_model_makes_sense_and_characters_that_span_tokens_arrive_whole(engine):
     async with (
         engine.slot() as slot,
-        aclosing(engine.complete("Copy this line.\n" + "a ∛ b\n" * 8, Sampling(max_tokens=20, temperature=0), slot)) as pieces,
+        aclosing(
+            engine.complete("Copy this line.\n" + "a ∛ b\n" * 8, Sampling(max_tokens=20, temperature=0), slot)
+        ) as pieces,
     ):
         pieces = [piece async for piece in pieces]
     assert "a ∛ b" in "".join(piece.text for piece in pieces[:-2])

@@ -110,9 +110,7 @@ class Transformers(Engine):
         with torch.inference_mode():
             tensor = torch.tensor([ids], device=self._network.device)
             output = self._network(tensor, use_cache=True, logits_to_keep=1, **{self._cache_name: self._cache})
-        self._cache = getattr(output, self._cache_name, None)
-        if self._cache is None:
-            self._cache = output.past_key_values
+        self._cache = output[self._cache_name]
         self._cached += ids
         return output.logits[0, -1].float().cpu()
 
