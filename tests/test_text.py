@@ -81,6 +81,10 @@ def test_sentences_survive(sentences):
     assert all(text[s.start : s.end] == s.text and s.whole for s in found)
 
 
+def test_a_no_break_space_separates_sentences_too():
+    assert [sentence.text for sentence in split("So 4.\u00a0Check it.")] == ["So 4.", "Check it."]
+
+
 def test_code_lines_and_unfinished_formulas_are_marked():
     found = split("Try:\n```py\nx = 1. # Check $ it\n\ny = 2\n```\nGood. So $x = \nMore. And \\(y")
     assert [(s.text, s.code) for s in found if not s.whole] == [

@@ -222,7 +222,7 @@ class Sentences:
         if self._eager and _LAST_WORD.search(self._text[max(self._at, at - 30) : at]):
             return at + 1, at + 1
         end = self._skip(self._skip(at, _STOPS), _CLOSERS)
-        following = self._skip(end, " \t")
+        following = self._skip(end, " \t\u00a0\u202f")
         character = self._peek(following)
         if following == end or character.islower() or character in _CONTINUES:
             return end, None
