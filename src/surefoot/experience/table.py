@@ -121,7 +121,9 @@ class Table:
 
     @classmethod
     def unpack(cls, header: dict[str, Any], arrays: Arrays) -> "Table":
-        columns = {name: (header if name in _LISTED else arrays)[name] for name in (*_LISTED, *_COLUMNS)}
+        columns: dict[str, Any] = {
+            name: (header if name in _LISTED else arrays)[name] for name in (*_LISTED, *_COLUMNS)
+        }
         table = cls(
             **columns,
             bags={f: Bags(arrays[f"{f}.lengths"], arrays[f"{f}.terms"], arrays[f"{f}.counts"]) for f in FIELDS},
