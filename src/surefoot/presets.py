@@ -27,7 +27,7 @@ class Preset:
     """A released preset never changes, nor do its files. To improve the default, add one and point DEFAULT at it."""
 
     name: str
-    estimator: type[Vote] | type[Regression]
+    estimator: type[Vote]
     pool: str = "maths-1.pool"
     detector: str = "maths-1.detector"
     tau: float = 0.8

@@ -16,24 +16,24 @@ class Vote:
         self._experience = experience_of(pool)
 
     def estimate(self, recheck: Recheck) -> Estimate:
-        window = recheck.before[-self._experience.table.window :]
-        vote, neighbours = self._experience.recall(hashed(terms(f"{window} {recheck.onset}")))
+        return self._vote(recheck, self._window(recheck))
+
+    def _window(self, recheck: Recheck) -> list[int]:
+        return hashed(terms(recheck.before[-self._experience.table.window :]))
+
+    def _vote(self, recheck: Recheck, window: list[int]) -> Estimate:
+        vote, neighbours = self._experience.recall(window + hashed(terms(recheck.onset)))
         return Estimate(vote, vote, neighbours, _NO_SUPPORT if vote is None else None)
 
 
-class Regression:
+class Regression(Vote):
     """The pool's regression, trusted only on familiar text. The vote comes along as evidence."""
-
-    slow = False
-
-    def __init__(self, pool: Pool) -> None:
-        self._experience = experience_of(pool)
 
     def estimate(self, recheck: Recheck) -> Estimate:
         experience, table = self._experience, self._experience.table
-        window = hashed(terms(recheck.before[-table.window :]))
-        vote, neighbours = experience.recall(window + hashed(terms(recheck.onset)))
+        window = self._window(recheck)
+        voted = self._vote(recheck, window)
         # The onset is left out of this test, since it sounds the same whatever the subject.
         doubt = experience.familiarity.doubt(table, hashed(terms(recheck.before[: -table.window])) + window)
         p = experience.necessity.p_unnecessary(table, recheck, window)
-        return Estimate(p, vote, neighbours, _NO_SUPPORT if vote is None else doubt)
+        return Estimate(p, voted.vote, voted.neighbours, voted.doubt or doubt)

@@ -14,6 +14,7 @@ from sklearn.neural_network import MLPClassifier
 
 from surefoot.detect import features
 from surefoot.detect.stacked import Cues, Head, StackedDetector, may_be_onset
+from surefoot.experience.logistic import sigmoid
 from surefoot.study.corpus import Span, Trace
 from surefoot.text.sentences import Sentence, split
 
@@ -127,7 +128,7 @@ def _fit_head(
     outer = np.concatenate([network.coefs_[1][:, 0] for network in networks]) / NETWORKS
     bias = float(np.mean([network.intercepts_[1][0] for network in networks]))
     logits = np.maximum(context @ inner + inner_bias, 0) @ outer + bias
-    return (inner, inner_bias, outer, bias), 0.5 + 0.5 * np.tanh(0.5 * logits)
+    return (inner, inner_bias, outer, bias), sigmoid(logits)
 
 
 def _onset_threshold(chances: NDArray[Any], labels: dict[str, NDArray[Any]]) -> float:

@@ -45,7 +45,7 @@ class Sentences:
     def __init__(self, eager: bool = False) -> None:
         self._eager = eager
         self._step = 0
-        self._count = 0
+        self._begun = False
         self._fence = ""
         self.restart(0)
 
@@ -57,7 +57,7 @@ class Sentences:
         self._scan = 0
         self._closer = ""  # of the open formula
         self._depth = 0
-        self._newlines = 0 if self._count else 2  # since the last visible character
+        self._newlines = 0 if self._begun else 2  # since the last visible character
         self._closed = False
 
     def push(self, text: str) -> None:
@@ -242,7 +242,7 @@ class Sentences:
                 text, start, start + len(text), self._step, self._newlines > 1, code, whole and not code
             )
             self._newlines = 0
-            self._count += 1
+            self._begun = True
         if raw.endswith("\n"):
             self._newlines += 1
             self._step += self._newlines == 2
