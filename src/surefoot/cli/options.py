@@ -11,8 +11,16 @@ from surefoot.errors import SurefootError
 F = TypeVar("F", bound=Callable[..., Any])
 
 CONFIG_FILE = "surefoot.toml"
-_NUMBERS = {"tau": float, "max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "seed": int}
-_SETTINGS: dict[str, type] = dict.fromkeys(("engine", "model", "preset", "pool", "detector"), str) | _NUMBERS
+STEERING = ("preset", "tau", "pool", "detector")
+MODELS = "surefoot.models"
+"""The key in a context's `meta` of the file's settings for each model."""
+_FILES = ("pool", "detector", "record")
+_SETTINGS: dict[str, type] = {
+    **dict.fromkeys(("engine", "model", "preset", "upstream", "host", *_FILES), str),
+    **dict.fromkeys(("tau", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
+    **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers"), int),
+    "shadow": bool,
+}
 
 
 def setting(name: str, help: str, **more: Any) -> Callable[[F], F]:
@@ -45,19 +53,31 @@ def _read_config(ctx: click.Context, _: click.Parameter, given: str | None) -> N
         raise SurefootError(f"Can't read the settings in {path}: {error.strerror}.") from error
     except ValueError as error:
         raise SurefootError(f"{path} is not valid TOML: {error}.") from error
-    ctx.default_map = {}
+    models: Any = next((table.pop(key) for key in list(table) if key.lower() == "models"), {})
+    if not isinstance(models, dict) or not all(isinstance(own, dict) for own in models.values()):
+        raise SurefootError(f'{path}: give each model a table of its own, headed [models."NAME"].')
+    ctx.default_map = _checked(table, tuple(_SETTINGS), path, str(path))
+    ctx.meta[MODELS] = {name: _checked(own, STEERING, path, f"{path}, model {name}") for name, own in models.items()}
+
+
+def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where: str) -> dict[str, Any]:
+    checked: dict[str, Any] = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")
-        if name not in _SETTINGS:
-            raise SurefootError(f"{path}: there is no setting {key!r}; there are {', '.join(_SETTINGS)}.")
+        if name not in allowed:
+            raise SurefootError(f"{where}: there is no setting {key!r}; there are {', '.join(allowed)}.")
+        kind, values = _SETTINGS[name], value if name == "upstream" and isinstance(value, list) else [value]
         try:
-            if isinstance(value, bool | list | dict):
+            if any(isinstance(each, list | dict) or isinstance(each, bool) != (kind is bool) for each in values):
                 raise ValueError(value)
-            value = _SETTINGS[name](str(value))
+            values = [each if kind is bool else kind(str(each)) for each in values]
         except ValueError as error:
-            wanted = {str: "a string", int: "a whole number", float: "a number"}[_SETTINGS[name]]
-            raise SurefootError(f"{path}: {key} must be {wanted}, not {value!r}.") from error
-        ctx.default_map[name] = str(path.parent / Path(value).expanduser()) if name in ("pool", "detector") else value
+            wanted = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}[kind]
+            raise SurefootError(f"{where}: {key} must be {wanted}, not {value!r}.") from error
+        checked[name] = values if name == "upstream" else values[0]
+        if name in _FILES:
+            checked[name] = str(path.parent / Path(values[0]).expanduser())
+    return checked
 
 
 engine = _together(
@@ -66,7 +86,7 @@ engine = _together(
         "model", "A Hugging Face name, a GGUF file, or a server's name for it. In process: SmolLM3-3B.", metavar="NAME"
     ),
 )
-common = _together(
+steering = _together(
     setting(
         "preset",
         "'default', 'paper', or a version of the default such as 'default-1'.",
@@ -85,6 +105,6 @@ common = _together(
         callback=_read_config,
         help=f"A TOML file of settings. Without it, ./{CONFIG_FILE} is read if it exists.",
     ),
-    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
 )
+common = _together(steering, click.option("--json", "as_json", is_flag=True, help="Print JSON."))
 explain = click.option("--explain", is_flag=True, help="Show each decision's scores and nearest past rechecks.")

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import aiohttp
 
@@ -23,22 +23,29 @@ class RefusedError(EngineError):
         self.status = status
 
 
+def server_root(url: str) -> SplitResult | None:
+    """The address of a server, given with or without its scheme and /v1. None if it is not one."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return None
+    if not usable or url.isalpha():  # a bare word is an engine's name, not its address
+        return None
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/v1"), query="", fragment="")
+
+
 class Http:
     """A client for one server. `name` is its address without credentials, for messages."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable or url.isalpha():  # a bare word is an engine's name, not its address
+        parts = server_root(url)
+        if parts is None:
             raise EngineError("The engine must be 'local', 'transformers' or a URL such as http://127.0.0.1:8080.")
         if api_key and (parts.username or not api_key.isprintable()):
             raise EngineError("The API key must be one line, and can't be combined with a user name in the URL.")
-        path = parts.path.rstrip("/").removesuffix("/v1")
-        self._base = f"{parts.scheme}://{parts.netloc}{path}"
-        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+        self._base = parts.geturl()
+        self.name = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         self._key = api_key
         self._session = aiohttp.ClientSession(
             # llama.cpp drops reused connections, and closing one is how a leg is aborted.

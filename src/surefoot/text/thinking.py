@@ -21,21 +21,30 @@ class Format:
     """How a family of models marks its thinking."""
 
     name: str
+    opener: str
     closers: tuple[str, ...]
     ending: str
     """What the model itself writes to leave the thinking and begin the answer."""
 
 
-TAGS = Format("think tags", (_CLOSE,), f"\n{_CLOSE}\n\n")  # SmolLM3, Qwen3, QwQ, DeepSeek-R1 and its distills
-HARMONY = Format("harmony channels", _HARMONY_ENDS, f"{_END}{_START}assistant{_CHANNEL}final{_MESSAGE}")  # gpt-oss
+TAGS = Format("think tags", _OPEN, (_CLOSE,), f"\n{_CLOSE}\n\n")  # SmolLM3, Qwen3, QwQ, DeepSeek-R1 and its distills
+HARMONY = Format(  # gpt-oss
+    "harmony channels",
+    f"{_CHANNEL}analysis{_MESSAGE}",
+    _HARMONY_ENDS,
+    f"{_END}{_START}assistant{_CHANNEL}final{_MESSAGE}",
+)
 
 
 def left_open(prompt: str) -> Format | None:
     """The format of the thought that a rendered prompt ends in, if the template has opened one."""
     tail = prompt[-_MAX_HEADER:].rstrip()
-    if tail.endswith(_OPEN):
-        return TAGS
-    return HARMONY if tail.endswith(f"{_CHANNEL}analysis{_MESSAGE}") else None
+    return next((format for format in (TAGS, HARMONY) if tail.endswith(format.opener)), None)
+
+
+def left_closed(prompt: str) -> bool:
+    """Whether a rendered prompt ends after a thought, which is how templates turn thinking off."""
+    return prompt[-_MAX_HEADER:].rstrip().endswith((_CLOSE, f"{_CHANNEL}final{_MESSAGE}"))
 
 
 def _unfinished(text: str, markers: tuple[str, ...]) -> int:

@@ -1,0 +1,52 @@
+"""surefoot serve"""
+
+import os
+from typing import Any
+
+import click
+
+from surefoot.cli import options
+from surefoot.cli.options import setting
+from surefoot.serve.settings import Settings
+
+
+@click.command("serve")
+@setting(
+    "upstream",
+    "A vLLM, SGLang, llama.cpp or Ollama server. Repeat it for more models and replicas.",
+    multiple=True,
+    metavar="URL",
+)
+@click.argument("more", nargs=-1, metavar="")
+@setting("host", "The address to listen on.", default=Settings.host, metavar="ADDRESS")
+@setting("port", "The port to listen on; 0 takes a free one.", default=Settings.port)
+@setting("workers", "Processes that share the port.", default=Settings.workers)
+@setting("shadow", "Change nothing, and estimate what steering would save.", is_flag=True)
+@setting("control", "The share of requests to leave unsteered, so that the saving is measured.", default=0.0)
+@setting("record", "Append the text of prompts and replies to this file, which replay reads.", metavar="FILE")
+@setting("timeout", "Seconds of silence after which an upstream or a client is given up.", default=Settings.timeout)
+@setting("drain", "Seconds that open requests get after SIGTERM.", default=Settings.drain)
+@setting("max_body", "Megabytes in the largest request.", default=Settings.max_body)
+@options.steering
+@click.pass_context
+def command(ctx: click.Context, /, upstream: tuple[str, ...], more: tuple[str, ...], **given: Any) -> None:
+    """Steer the traffic of OpenAI-style and Ollama clients on its way to one or many servers.
+
+    A client's key is passed upstream. If SUREFOOT_SERVE_KEY is set, clients must give that one, and upstreams get
+    SUREFOOT_API_KEY. Logs go to standard error as JSON Lines.
+    """
+    from surefoot.serve.workers import serve
+
+    if more and ctx.get_parameter_source("upstream") is not click.core.ParameterSource.COMMANDLINE:
+        upstream = ()
+    steering = {name: given.pop(name) for name in options.STEERING}
+    serve(
+        Settings(
+            upstream=tuple(url for urls in (*upstream, *more) for url in urls.split(",") if url),
+            steering=steering,
+            models=ctx.meta.get(options.MODELS, {}),
+            own_key=os.environ.get("SUREFOOT_SERVE_KEY") or None,
+            upstream_key=os.environ.get("SUREFOOT_API_KEY") or None,
+            **given,
+        )
+    )

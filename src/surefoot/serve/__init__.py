@@ -1,0 +1,1 @@
+"""The proxy. docs/architecture.md follows one request through it."""

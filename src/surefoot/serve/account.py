@@ -1,0 +1,66 @@
+"""What became of one request: the source of its log line, its metrics and its record."""
+
+import secrets
+from dataclasses import asdict, dataclass, field
+from time import monotonic
+from typing import Any, Literal
+
+from surefoot.control.events import Decision
+from surefoot.run.reply import Ledger
+from surefoot.serve.ask import Body
+from surefoot.serve.chunks import Counts
+from surefoot.text.thinking import Format, Splitter
+
+Status = Literal["steered", "watched", "control", "shadow", "forwarded", "refused"]
+Result = Literal["ok", "error", "left"]
+
+
+@dataclass(slots=True)
+class Choice:
+    thinking: str = ""
+    answer: str = ""
+    finish: str | None = None
+    decisions: list[tuple[Decision, str | None]] = field(default_factory=list)
+    """Each with what became of it, if it was to suppress or end."""
+    injected: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, output: str, opened: Format | None) -> "Choice":
+        splitter = Splitter(opened)
+        parts = splitter.feed(output) + splitter.close()
+        thinking, answer = ("".join(text for part, text in parts if part == kind) for kind in ("thinking", "answer"))
+        return cls(thinking, answer.lstrip())
+
+    def acts(self) -> list[tuple[str, str]]:
+        return [(decision.action, status) for decision, status in self.decisions if status]
+
+
+@dataclass(slots=True)
+class Account:
+    method: str
+    path: str
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    started: float = field(default_factory=monotonic)
+    seconds: float = 0.0
+    status: Status = "refused"
+    reason: str | None = None
+    result: Result = "left"
+    code: int | None = None
+    error: str | None = None
+    model: str = ""
+    """As its upstream lists it, so that a client can't make up labels for the metrics."""
+    preset: str = ""
+    upstream: str | None = None
+    body: Body = field(default_factory=dict)
+    tools: bool = False
+    tokens: Ledger | None = None
+    skippable: int = 0
+    """In shadow, an estimate of the tokens that an ending would have saved."""
+    choices: list[Choice] = field(default_factory=list)
+    moves: int = 0
+    waits: list[float] = field(default_factory=list)
+    resumed: list[Counts] = field(default_factory=list)
+    warning: str | None = None
+
+    def token_fields(self) -> dict[str, Any] | None:
+        return asdict(self.tokens) if self.tokens else None

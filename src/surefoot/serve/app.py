@@ -1,0 +1,230 @@
+"""The proxy in one process: its own routes, the checks on every request, and draining."""
+
+import asyncio
+import hmac
+import logging
+import socket
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from surefoot.serve import savings
+from surefoot.serve.account import Account
+from surefoot.serve.client import Client
+from surefoot.serve.dispatch import Dispatch
+from surefoot.serve.faults import Fault
+from surefoot.serve.fleet import Fleet, Replica
+from surefoot.serve.journal import Journal
+from surefoot.serve.metrics import Metrics
+from surefoot.serve.models import Models
+from surefoot.serve.settings import Settings
+
+BODY_SECONDS = 60.0
+"""The silence that a client is allowed while it sends its request."""
+IDLE_SECONDS = 75.0  # longer than the 60 of most load balancers
+_LAST_WORD_SECONDS = 1.0
+_MOST_ESTIMATES = 1024
+
+
+class Proxy:
+    """`async with` it to listen on a bound socket. Leaving drains it."""
+
+    def __init__(self, settings: Settings, listener: socket.socket, folder: str | None = None, log: int = 2) -> None:
+        self.settings, self._listener = settings, listener
+        self._models = Models(settings)
+        self.metrics = metrics = Metrics(folder)
+        self.journal = Journal(settings.record, lambda what: metrics.dropped.labels(what).inc(), log)
+        self._requests: set[asyncio.Task[object]] = set()
+        self._estimates: set[asyncio.Task[None]] = set()
+        self._estimating = asyncio.Lock()
+        self._reload_now = asyncio.Event()
+        self._draining = self._stopping = False
+        self._deadline = float("inf")
+
+    async def __aenter__(self) -> "Proxy":
+        self.fleet = Fleet(self.settings, self._note_replica)
+        app = web.Application()
+        app.router.add_get("/health", self._health)
+        app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
+        logger = logging.Logger("surefoot.serve", logging.WARNING)
+        logger.addHandler(_Unquoted(self.journal))
+        self._runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            keepalive_timeout=IDLE_SECONDS,
+            shutdown_timeout=_LAST_WORD_SECONDS,
+            auto_decompress=False,
+            access_log=None,
+            logger=logger,
+        )
+        self._background = [asyncio.create_task(work) for work in (self.fleet.watch(), self._reload())]
+        await self._runner.setup()
+        await self.fleet.surveyed()
+        self._site = web.SockSite(self._runner, self._listener, backlog=2048)
+        await self._site.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._draining = True
+        self._deadline = min(self._deadline, monotonic() + self.settings.drain)
+        await self._site.stop()
+        self.journal.log("draining", open=len(self._requests))
+        while (self._requests or self._estimates) and monotonic() < self._deadline:
+            await asyncio.sleep(0.02)
+        self._stopping = True
+        tasks = [*self._requests, *self._estimates, *self._background]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=2 * _LAST_WORD_SECONDS)
+        await self._runner.cleanup()
+        await self.fleet.close()
+        await asyncio.to_thread(self.journal.close)
+
+    def hurry(self) -> None:
+        """Don't wait for the open requests."""
+        self._deadline = 0.0
+
+    def reload(self) -> None:
+        self._reload_now.set()
+
+    async def _reload(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.settings.check_seconds):
+                    await self._reload_now.wait()
+            everything = self._reload_now.is_set()
+            self._reload_now.clear()
+            for model, error in await asyncio.to_thread(self._models.reload, everything):
+                self.metrics.reloads.labels("error" if error else "ok").inc()
+                self.journal.log("reload_failed" if error else "reloaded", model=model, error=error)
+
+    def _note_replica(self, replica: Replica) -> None:
+        link, dialect = replica.link, replica.dialect
+        self.metrics.up.labels(link.url).set(link.up)
+        models = sorted({card.name for card in replica.cards.values()})
+        self.journal.log("upstream", upstream=link.url, up=link.up, engine=dialect and dialect.name, models=models)
+
+    async def _health(self, _: web.Request) -> web.Response:
+        up = sum(replica.link.up for replica in self.fleet.replicas)
+        status = "draining" if self._draining else "ok" if up else "no_upstream"
+        body = {"status": status, "upstreams": len(self.fleet.replicas), "up": up}
+        return web.json_response(body, status=200 if status == "ok" else 503)
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        client = Client(request, self.settings.timeout, closing=self._draining)
+        if request.path in ("/metrics", "/surefoot/savings") and self._admits(request):
+            return await self._own_route(request.path)
+        task, account = asyncio.current_task(), Account(request.method, request.path)
+        assert task
+        self._requests.add(task)
+        self.metrics.open.inc()
+        client.id = account.id
+        dispatch = Dispatch(self.settings, self.fleet, self._models, client, account)
+        try:
+            await self._answer(dispatch, client, account)
+        except ConnectionError:
+            client.abort()
+        finally:
+            self._requests.discard(task)
+            self.metrics.open.dec()
+            account.seconds = monotonic() - account.started
+            account.code = client.response.status if client.started else None
+            self._close_account(account, dispatch.afterwards)
+        return client.response
+
+    async def _answer(self, dispatch: Dispatch, client: Client, account: Account) -> None:
+        seconds = None
+        try:
+            await dispatch.run(await self._read(client))
+            return
+        except Fault as error:
+            fault = error
+        except ConnectionError:
+            raise
+        except asyncio.CancelledError:
+            if not self._stopping:
+                raise
+            fault, seconds = Fault(503, "shutting_down", "The proxy is shutting down."), _LAST_WORD_SECONDS
+        except Exception as error:
+            self.journal.log(
+                "bug", id=account.id, error=type(error).__name__, at=traceback.format_tb(error.__traceback__)
+            )
+            fault = Fault(500, "internal_error", "The proxy failed on this request.")
+        account.result, account.error = "error", str(fault)
+        account.reason = account.reason or fault.code
+        client.say(account.status, account.reason)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await client.fail(fault)
+
+    def _admits(self, request: web.BaseRequest) -> bool:
+        if not (key := self.settings.own_key):
+            return True
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        given = token.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
+        return hmac.compare_digest(given.encode(errors="replace"), key.encode())
+
+    async def _read(self, client: Client) -> bytes:
+        request, limit = client.request, self.settings.max_body * (1 << 20)
+        data = bytearray()
+        try:
+            if not self._admits(request):
+                raise Fault(401, "invalid_api_key", "The API key is missing or wrong.")
+            if ".." in request.path.split("/"):
+                raise Fault(400, "invalid_path", "A path can't hold '..'.")
+            while max(request.content_length or 0, len(data)) <= limit:
+                async with asyncio.timeout(min(BODY_SECONDS, self.settings.timeout)):
+                    if not (more := await request.content.readany()):
+                        return bytes(data)
+                data += more
+            raise Fault(413, "request_too_large", f"The request is over the limit of {self.settings.max_body:g} MB.")
+        except TimeoutError as error:
+            raise Fault(408, "request_timeout", "The request did not arrive in time.") from error
+        except web.RequestPayloadError as error:
+            raise Fault(400, "invalid_request", "The request's body is not well formed.") from error
+        finally:
+            if not request.content.at_eof():
+                client.response.force_close()
+
+    async def _own_route(self, path: str) -> web.Response:
+        if path == "/metrics":
+            text = await asyncio.to_thread(generate_latest, self.metrics.registry)
+            return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        entries = await asyncio.to_thread(savings.summarise, self.metrics.registry)
+        return web.json_response({"models": [entry | {"summary": savings.sentence(entry)} for entry in entries]})
+
+    def _close_account(self, account: Account, afterwards: Callable[[], None] | None) -> None:
+        if afterwards and len(self._estimates) < _MOST_ESTIMATES:
+            task = asyncio.create_task(self._estimate(account, afterwards))
+            self._estimates.add(task)
+            task.add_done_callback(self._estimates.discard)
+            return
+        if afterwards:
+            self.metrics.dropped.labels("estimate").inc()
+        self.metrics.count(account)
+        self.journal.request(account)
+
+    async def _estimate(self, account: Account, work: Callable[[], None]) -> None:
+        try:
+            async with self._estimating:  # more threads would only take the interpreter from the streams
+                await asyncio.to_thread(work)
+        except Exception as error:
+            account.warning, account.choices = f"{type(error).__name__}: {error}", []
+            self.metrics.dropped.labels("estimate").inc()
+        self._close_account(account, None)
+
+
+class _Unquoted(logging.Handler):
+    """aiohttp's messages about bad HTTP quote the request, key and all, so only their kind is logged."""
+
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self._journal = journal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = record.exc_info[0] if record.exc_info else None
+        self._journal.log("bad_http", error=kind and kind.__name__)

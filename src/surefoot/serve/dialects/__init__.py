@@ -1,0 +1,1 @@
+"""How each engine renders a chat, counts tokens, and goes on from an unfinished thought."""

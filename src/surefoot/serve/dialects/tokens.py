@@ -1,0 +1,126 @@
+"""vLLM and SGLang, which both render a chat to token ids and take ids back."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from surefoot.serve.ask import Body
+from surefoot.serve.dialects.base import Dialect, Order, Prompt, Written
+from surefoot.serve.link import expecting
+
+_TAIL = 24  # tokens that show whether the template has opened or closed the thinking
+
+
+class _Tokens(Dialect):
+    completion_limit = 16
+    _overlap: ClassVar[float]
+    _detokenize: ClassVar[Body] = {}
+    _text_field: ClassVar[str]
+
+    def _chat_to_render(self) -> Body:
+        return self._body
+
+    async def _render_chat(self) -> Prompt:
+        ids = await self._tokenize(self._chat_to_render())
+        reply = await self._call("/detokenize", self._named({"tokens": list(ids[-_TAIL:])} | self._detokenize))
+        with expecting("a prompt"):
+            return Prompt(reply[self._text_field] + "", ids, len(ids))
+
+    async def tokenize(self, text: str, start: bool = False) -> Sequence[int]:
+        special = start and self._body.get("add_special_tokens", True)
+        return await self._tokenize({"prompt": text, "add_special_tokens": special})
+
+    async def _tokenize(self, body: Body) -> Sequence[int]:
+        reply = await self._call("/tokenize", self._named(body))
+        with expecting("tokens"):
+            return array("i", reply["tokens"])
+
+    def _named(self, body: Body) -> Body:
+        return body | {"model": self._card.name}
+
+    def _completion(self, prompt: Prompt, written: Written, limit: int | None) -> Order:
+        return Order(self._ask.path, self._again(limit, prompt=prompt.text + written.text), overlap=self._overlap)
+
+    @staticmethod
+    def _ids(prompt: Prompt, written: Written) -> list[int]:
+        return [*(prompt.ids or ()), *written.ids]
+
+
+class Vllm(_Tokens):
+    name = "vLLM"
+    stop_field = "stop_reason"
+    blank_message: ClassVar[Body] = dict.fromkeys(
+        ("content", "refusal", "annotations", "audio", "function_call", "reasoning")
+    )
+    blank_choice: ClassVar[Body] = dict.fromkeys(("logprobs", "stop_reason", "token_ids"))
+    _overlap = 2.0  # its headers come before the request is queued
+    _text_field = "prompt"
+
+    def _chat_to_render(self) -> Body:
+        """/tokenize lacks some of what the chat route does to a request before the template sees it."""
+        body = self._body
+        extra: dict[str, Any] = {name: body[name] for name in ("documents", "reasoning_effort") if body.get(name)}
+        switch = {"enable_thinking": True} if "reasoning_effort" in extra else {}
+        messages = [
+            message | {"reasoning": message["reasoning_content"]}
+            if message.get("reasoning_content") and message.get("reasoning") is None
+            else message
+            for message in body["messages"]
+        ]
+        return {name: body[name] for name in ("tools", "chat_template", "add_special_tokens") if body.get(name)} | {
+            "messages": messages,
+            "chat_template_kwargs": switch | (body.get("chat_template_kwargs") or {}) | extra,
+        }
+
+    def resume(self, prompt: Prompt, written: Written, limit: int | None) -> Order | None:
+        if self._ask.route == "completion":
+            return self._completion(prompt, written, limit)
+        if not self._ask.structured:
+            return self.bare(prompt, written, limit)
+        # Made for disaggregated serving: the chat route takes these ids for its prompt, and parses the rest as ever.
+        reuse = {"prompt_token_ids": self._ids(prompt, written)}
+        return Order(self._ask.path, self._again(limit, kv_transfer_params=reuse), overlap=self._overlap)
+
+    def bare(self, prompt: Prompt, written: Written, limit: int | None) -> Order:
+        ids = self._ids(prompt, written)
+        if limit is None:  # left out, it would be 16
+            limit = (self._card.window or len(ids) + 32768) - len(ids)
+        body = self._again(
+            limit, chat=False, prompt=ids, skip_special_tokens=False, spaces_between_special_tokens=False
+        )
+        body.pop("structured_outputs", None)
+        return Order("/v1/completions", body, raw=True, overlap=self._overlap)
+
+
+class SGLang(_Tokens):
+    name = "SGLang"
+    stop_field = "matched_stop"
+    blank_message: ClassVar[Body] = dict.fromkeys(("content", "reasoning_content", "tool_calls"))
+    blank_choice: ClassVar[Body] = dict.fromkeys(("logprobs", "matched_stop"))
+    _overlap = 0.1  # its headers come with the first token, which may need the old leg's place
+    _detokenize: ClassVar[Body] = {"skip_special_tokens": False}
+    _text_field = "text"
+
+    def _chat_to_render(self) -> Body:
+        return {name: value for name, value in self._body.items() if name not in ("stream", "stream_options")}
+
+    def uses_chat_route(self) -> bool:
+        return self._ask.route == "chat"
+
+    def resume(self, prompt: Prompt, written: Written, limit: int | None) -> Order | None:
+        if self._ask.route == "completion":
+            return self._completion(prompt, written, limit)
+        if not self._ask.structured:
+            return self.bare(prompt, written, limit)
+        if written.ended:  # its grammar waits for the model to close the thought
+            return None
+        # The ids are the prompt. The message only tells the reasoning parser that a thought is open.
+        messages = [*self._body["messages"], {"role": "assistant", "content": written.opening + written.text}]
+        body = self._again(limit, messages=messages, continue_final_message=True, input_ids=self._ids(prompt, written))
+        return Order(self._ask.path, body, overlap=self._overlap)
+
+    def bare(self, prompt: Prompt, written: Written, limit: int | None) -> Order:
+        # Not on the completions route, which has other sampling defaults than a chat.
+        body = self._again(limit, chat=False, messages=self._body["messages"], input_ids=self._ids(prompt, written))
+        body |= {"separate_reasoning": False, "skip_special_tokens": False}
+        return Order(self._ask.path, body, raw=True, overlap=self._overlap)

@@ -1,0 +1,153 @@
+"""The log and the record. A thread writes them, so a full disk or a stuck pipe never holds up a stream."""
+
+import json
+import os
+import queue
+import threading
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import SurefootError
+from surefoot.serve.account import Account
+
+RECORD_VERSION = 1
+_WAITING_BYTES = 64 << 20
+_WAITING_LINES = 20_000
+_CLOSE_SECONDS = 5.0
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class _Writer:
+    """Appends whole lines, each with one write, so that workers can share the file."""
+
+    def __init__(self, write: Callable[[bytes], None], on_loss: Callable[[str], None]) -> None:
+        self._write, self._on_loss = write, on_loss
+        self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._queued = self._written = 0  # bytes; each is changed by one thread
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def add(self, line: bytes) -> None:
+        if self._queued - self._written > _WAITING_BYTES or self._lines.qsize() > _WAITING_LINES:
+            self._on_loss("it can't keep up")
+            return
+        self._queued += len(line)
+        self._lines.put(line)
+
+    def _run(self) -> None:
+        while (line := self._lines.get()) is not None:
+            try:
+                self._write(line)
+            except OSError as error:
+                self._on_loss(error.strerror or str(error))
+            self._written += len(line)
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._thread.join(_CLOSE_SECONDS)
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+def append(path: str, line: bytes) -> None:
+    """The file is opened for each line, so it can be rotated. A line that a crash cut short is ended first."""
+    flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+    with os.fdopen(os.open(path, flags, 0o600), "rb", buffering=0) as file:
+        if file.seekable() and file.seek(0, os.SEEK_END):
+            file.seek(-1, os.SEEK_END)
+            line = line if file.read(1) == b"\n" else b"\n" + line
+        _write_all(file.fileno(), line)
+
+
+def check_record(path: str) -> None:
+    try:
+        append(path, b"")
+    except OSError as error:
+        raise SurefootError(f"Can't record to {path}: {error.strerror}.") from error
+
+
+def log_line(event: str, **fields: Any) -> bytes:
+    given = {name: value for name, value in fields.items() if value not in (None, "", [])}
+    return json.dumps({"time": _now(), "event": event, **given}).encode() + b"\n"
+
+
+class Journal:
+    def __init__(self, record: str | None, on_drop: Callable[[str], None], log: int = 2) -> None:
+        self._on_drop, self._last_loss = on_drop, ""
+        self._log = _Writer(lambda line: _write_all(log, line), lambda _: on_drop("log"))
+        path = record and str(Path(record).expanduser().absolute())
+        self._record = _Writer(lambda line: append(path, line), self._lost) if path else None
+
+    def _lost(self, why: str) -> None:
+        self._on_drop("record")
+        if why != self._last_loss:
+            self._last_loss = why
+            self.log("record_failed", error=why)
+
+    def log(self, event: str, **fields: Any) -> None:
+        self._log.add(log_line(event, **fields))
+
+    def request(self, account: Account) -> None:
+        """The log has no text of a client's or a model's, and no header or query."""
+        names = (
+            "id",
+            "method",
+            "code",
+            "result",
+            "status",
+            "reason",
+            "model",
+            "preset",
+            "upstream",
+            "error",
+            "warning",
+        )
+        self.log(
+            "request",
+            **{name: getattr(account, name) for name in names},
+            path=account.path[:200],
+            seconds=round(account.seconds, 3),
+            tokens=account.token_fields(),
+            skippable=account.skippable or None,
+            decisions=[f"{action}:{status}" for choice in account.choices for action, status in choice.acts()][:64],
+            failovers=account.moves or None,
+        )
+        if self._record and account.result == "ok":
+            for index in range(len(account.choices)):
+                self._record.add(json.dumps(_row(account, index), ensure_ascii=False).encode() + b"\n")
+
+    def close(self) -> None:
+        for writer in filter(None, (self._record, self._log)):
+            writer.close()
+
+
+def _row(account: Account, index: int) -> dict[str, Any]:
+    choice = account.choices[index]
+    return {
+        "format": "surefoot.record",
+        "version": RECORD_VERSION,
+        "id": f"{account.id}-{index}",
+        "time": _now(),
+        "model": account.model,
+        "preset": account.preset,
+        "status": account.status,
+        **{name: account.body[name] for name in ("messages", "prompt") if name in account.body},
+        "tools": account.tools,
+        "thinking": choice.thinking,
+        "answer": choice.answer,
+        "finish": choice.finish,
+        "injected": choice.injected,
+        "decisions": [
+            {"sentence": d.sentence, "p_unnecessary": d.p_unnecessary, "action": d.action, "outcome": status}
+            for d, status in choice.decisions
+        ],
+        "tokens": account.token_fields(),
+    }

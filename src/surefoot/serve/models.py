@@ -1,0 +1,70 @@
+"""Each model's preset, pool and detector, read again when their files change."""
+
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import SurefootError
+from surefoot.experience.pool import experience_of
+from surefoot.presets import DEFAULT, PRESETS, Steering
+from surefoot.serve.faults import Fault
+from surefoot.serve.settings import Settings
+
+OFF = "off"
+
+_Loaded = dict[str, Steering]  # by preset, since a request may name any
+
+
+class Models:
+    def __init__(self, settings: Settings) -> None:
+        """Raises SurefootError for a setting or a file that can't be used."""
+        self._given: dict[str | None, dict[str, Any]] = {None: settings.steering}
+        self._given |= {name: settings.steering | own for name, own in settings.models.items()}
+        self._stamps = {name: _stamp(given) for name, given in self._given.items()}
+        self._loaded = {name: _load(given) for name, given in self._given.items()}
+
+    def steering(self, names: list[str], wish: str | None) -> Steering | None:
+        """For a model that goes by `names`. None if the request or the operator has turned steering off."""
+        name = next((name for name in names if name in self._given), None)
+        preset = wish or self._given[name].get("preset") or "default"
+        if preset == OFF:
+            return None
+        return self._loaded[name][DEFAULT if preset == "default" else preset]
+
+    def reload(self, everything: bool = False) -> list[tuple[str | None, str | None]]:
+        """Blocks. Returns the models whose files had changed, each with its error if it keeps the old ones."""
+        changed: list[tuple[str | None, str | None]] = []
+        for name, given in self._given.items():
+            if (stamp := _stamp(given)) != self._stamps[name] or everything:
+                self._stamps[name] = stamp
+                try:
+                    self._loaded[name] = _load(given)
+                    changed.append((name, None))
+                except (SurefootError, OSError) as error:
+                    changed.append((name, str(error)))
+        return changed
+
+
+def check_wish(wish: str | None) -> None:
+    if wish not in (None, OFF, "default", *PRESETS):
+        raise Fault(400, "invalid_preset", f"There is no such preset: choose from off, default, {', '.join(PRESETS)}.")
+
+
+def _load(given: dict[str, Any]) -> _Loaded:
+    if given.get("preset") != OFF:
+        Steering.of(**given)
+    own = {name: value for name, value in given.items() if name != "preset"}
+    loaded = {preset: Steering.of(preset, **own) for preset in PRESETS}
+    for steering in loaded.values():
+        _ = experience_of(steering.pool).index  # or the first recheck would hold up every stream
+    return loaded
+
+
+def _stamp(given: dict[str, Any]) -> list[object]:
+    stamps: list[object] = []
+    for file in filter(None, (given.get("pool"), given.get("detector"))):
+        try:
+            status = Path(file).expanduser().stat()
+            stamps.append((status.st_ino, status.st_mtime_ns, status.st_size))
+        except OSError:
+            stamps.append(None)
+    return stamps

@@ -1,0 +1,59 @@
+"""What the operator chose, checked before anything listens."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from surefoot.engines.http import server_root
+from surefoot.errors import SurefootError
+
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    upstream: tuple[str, ...]
+    host: str = "127.0.0.1"
+    port: int = 8400
+    workers: int = 1
+    steering: dict[str, Any] = field(default_factory=dict)
+    """Arguments of `Steering.of`, for every model."""
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What differs from those, by model."""
+    shadow: bool = False
+    control: float = 0.0
+    record: str | None = None
+    timeout: float = 600.0
+    drain: float = 120.0
+    max_body: float = 32.0
+    """Megabytes."""
+    own_key: str | None = field(default=None, repr=False)
+    upstream_key: str | None = field(default=None, repr=False)
+    check_seconds: float = 5.0
+    """Between health checks, and between looks at the pools' files."""
+
+    def __post_init__(self) -> None:
+        if not self.upstream:
+            raise SurefootError("Give --upstream the URL of a vLLM, SGLang, llama.cpp or Ollama server.")
+        object.__setattr__(self, "upstream", tuple(dict.fromkeys(map(self._root, self.upstream))))
+        for name, low, high in (("port", 0, 65535), ("workers", 1, 256), ("control", 0, 1), ("drain", 0, 86400)):
+            if not low <= getattr(self, name) <= high:
+                raise SurefootError(f"{name} must be from {low} to {high}, not {getattr(self, name)}.")
+        for name in ("timeout", "max_body"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise SurefootError(f"{name} must be above 0, not {getattr(self, name)}.")
+        if self.shadow and self.control:
+            raise SurefootError("--shadow steers nothing, so it has no control group: leave out one of the two.")
+        for name, key in (("SUREFOOT_SERVE_KEY", self.own_key), ("SUREFOOT_API_KEY", self.upstream_key)):
+            if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+                raise SurefootError(f"{name} must be one line of ASCII, with no space around it.")
+
+    def _root(self, url: str) -> str:
+        root = server_root(url)
+        if root is None:
+            raise SurefootError("An upstream must be a URL such as http://127.0.0.1:8000.")
+        if "@" in root.netloc:
+            raise SurefootError("An upstream's URL can't hold a user name: put its key in SUREFOOT_API_KEY.")
+        if root.port == self.port and root.hostname in (*LOOPBACK, self.host):
+            raise SurefootError(f"The upstream {root.geturl()} is where the proxy would listen: give another --port.")
+        return root.geturl()

@@ -1,0 +1,113 @@
+"""Read a reply that is passed back untouched, and work out afterwards what steering would have done to it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import msgspec
+
+from surefoot.control.controller import BaseController
+from surefoot.control.events import Decision
+from surefoot.presets import Steering
+from surefoot.run.reply import Ledger
+from surefoot.serve import chunks
+from surefoot.serve.account import Account, Choice
+from surefoot.serve.ask import MOST_CHOICES, Ask
+from surefoot.serve.faults import Broken
+from surefoot.serve.incoming import COMMENT
+from surefoot.serve.tally import guess
+from surefoot.serve.transcript import MAX_OUTPUT
+from surefoot.text.thinking import TAGS, left_open
+
+
+@dataclass(slots=True)
+class _Heard:
+    thought: bytearray = field(default_factory=bytearray)
+    content: bytearray = field(default_factory=bytearray)
+    calls: int = 0
+    """Characters."""
+    finish: str | None = None
+
+
+class Tap:
+    """It never raises: a reply that it can't follow is left out of the estimate."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+        self._lines: chunks.Lines | None = None
+        self._whole: bytearray | None = None
+        self._choices: dict[int, _Heard] = defaultdict(_Heard)
+        self._counts = chunks.Counts(None, None, None)
+        self._pieces = self._size = 0
+
+    def begin(self, content_type: str) -> None:
+        if content_type == "application/json" and not self._ask.stream:
+            self._whole = bytearray()
+        else:
+            self._lines = chunks.Lines()
+
+    @property
+    def complete(self) -> bool:
+        return bool(self._choices) and all(choice.finish for choice in self._choices.values())
+
+    def feed(self, data: bytes) -> None:
+        try:
+            if self._lines:
+                for payload in self._lines.feed(data):
+                    if payload[0] != COMMENT:
+                        self._take(payload)
+            elif self._whole is not None:
+                self._whole += data
+                self._size += len(data)
+                if not data:
+                    self._size = 0
+                    self._take(bytes(self._whole))
+            if self._size > MAX_OUTPUT or len(self._choices) > MOST_CHOICES:
+                raise Broken("sent too much")
+        except Broken:
+            self._lines = self._whole = None
+            self._choices.clear()
+
+    def _take(self, payload: bytes) -> None:
+        for index, delta in chunks.read_all(payload) if self._ask.n > 1 else ((0, chunks.read(payload)),):
+            if delta.finish is not None and (told := chunks.counts(msgspec.json.decode(payload))).generated:
+                self._counts = told
+            if delta.finish == "":
+                continue
+            heard, thought, content = self._choices[index], delta.thought.encode(), (delta.content or "").encode()
+            heard.thought += thought
+            heard.content += content
+            heard.calls += sum(len(str(call.get("function", ""))) for call in delta.tool_calls or ())
+            heard.finish = heard.finish or delta.finish
+            self._size += len(thought) + len(content)
+            self._pieces += bool(thought or content or delta.tool_calls)
+
+    def estimate(self, steering: Steering, account: Account) -> None:
+        """Only endings count as a saving, by their share of the text: what a signal saves can't be known from here."""
+        length = dropped = injected = 0
+        for _, heard in sorted(self._choices.items()):
+            choice = self._split(heard)
+            controller = BaseController(*steering.parts(self._ask.tools), opened=TAGS, shadow=True, strict=True)
+            for event in controller.feed(choice.thinking) + controller.close():
+                if isinstance(event, Decision):
+                    choice.decisions.append((event, "shadow" if event.action in ("suppress", "end") else None))
+                    if event.action == "end":
+                        dropped += len(choice.thinking) - event.end
+                        injected += guess(steering.preset.closing)
+            length += len(choice.thinking) + len(choice.answer) + heard.calls
+            account.choices.append(choice)
+        counts = self._counts
+        streamed = self._pieces if self._lines else sum(guess(c.thinking + c.answer) for c in account.choices)
+        account.tokens = Ledger(counts.prompt or 0, counts.generated or streamed, estimated=not counts.generated)
+        account.skippable = max(0, round(account.tokens.kept * dropped / max(length, 1)) - injected)
+
+    def _split(self, heard: _Heard) -> Choice:
+        content = heard.content.decode()
+        if heard.thought:
+            return Choice(heard.thought.decode(), content, heard.finish)
+        prompt = self._ask.body.get("prompt")
+        opened = left_open(prompt) if isinstance(prompt, str) else None
+        if TAGS.closers[0] in content and not content.lstrip().startswith(TAGS.opener):
+            opened = TAGS  # by the template
+        choice = Choice.of(content, opened)
+        choice.finish = heard.finish
+        return choice

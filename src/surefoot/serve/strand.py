@@ -1,0 +1,286 @@
+"""One choice of a request, from its first leg to its last: cuts, resumes, and moving off a replica that fails."""
+
+import asyncio
+from time import monotonic
+
+import msgspec
+
+from surefoot.control.controller import BaseController
+from surefoot.control.events import Question, Steer
+from surefoot.serve import chunks
+from surefoot.serve.ask import Body
+from surefoot.serve.dialects.base import Order, Written
+from surefoot.serve.faults import Broken, Refused, Unsteerable
+from surefoot.serve.footing import Footing, Job
+from surefoot.serve.incoming import COMMENT, Incoming
+from surefoot.serve.tally import Tally, guess
+from surefoot.serve.transcript import Transcript
+from surefoot.serve.wires import Ending
+from surefoot.text.thinking import Format
+
+PAUSES = (0.1, 0.5, 2.0)
+"""Seconds before each further try at a reply that has begun, once every replica has failed it."""
+MOST_CUTS = 32
+_ROOM_AFTER_A_CUT = 16  # tokens of window
+_USAGE_SECONDS = 5.0  # for the figures that follow a finish
+_LEAVE_SECONDS = 0.02  # for an engine to see that a leg has left its slot
+
+
+class _Declined(Exception):
+    """No cut is made, and the leg goes on. docs/serving.md lists the reasons."""
+
+
+class Strand:
+    def __init__(self, job: Job, index: int, footing: Footing) -> None:
+        self._job, self.footing = job, footing
+        self.tally = Tally()
+        self.transcript = Transcript(
+            *(job.wire, index, self._controller, footing.prompt.text, footing.style, job.ask.stops),
+            trims=footing.dialect.trims or job.ask.constrained,
+            inline=job.ask.route == "completion" or not (footing.probes.parses or job.ask.constrained),
+        )
+        self.cuts: list[Steer] = []
+        self.waits: list[float] = []
+        """Seconds from each resume to its first token."""
+        self.warning: str | None = None
+        self.ending: Ending | None = None
+        self._open: list[Incoming] = []
+        self._pauses = iter(PAUSES)
+        self._started = self._first_token = monotonic()
+
+    def _controller(self, opened: Format | None) -> BaseController:
+        job = self._job
+        return BaseController(*job.steering.parts(job.ask.tools), opened=opened, shadow=job.control, defer=True)
+
+    async def run(self) -> None:
+        fault: Broken | None = None
+        try:
+            while self.ending is None:
+                try:
+                    incoming = await (self._recover(fault) if fault else self._send(self.footing.dialect.first()))
+                    while incoming:
+                        incoming = await self._follow(incoming)
+                except Broken as error:
+                    fault = error
+                    self._drop(*self._open)
+                    await self._give_way(fault)
+        finally:
+            self._drop(*self._open)
+
+    async def _send(self, order: Order) -> Incoming:
+        incoming = Incoming(self.footing.dialect.leg(), order)
+        self._open.append(incoming)
+        self.footing.replica.payoff.sent(incoming)
+        try:
+            await self.footing.dialect.send(incoming.leg, order)
+        except Broken:
+            self._drop(incoming)
+            raise
+        return incoming
+
+    def _drop(self, *legs: Incoming) -> None:
+        for incoming in legs:
+            self._open.remove(incoming)
+            self.footing.replica.payoff.dropped(incoming)
+            incoming.leg.close()
+
+    async def _follow(self, incoming: Incoming) -> Incoming | None:
+        """Read a leg until the choice ends, or until the next leg is open."""
+        client, wire, transcript = self._job.client, self._job.wire, self.transcript
+        leg, lines, backlog, first = incoming.leg, incoming.lines, incoming.backlog, incoming.order.first
+        if first:
+            client.head(200, leg.response.headers)
+        # Until something has to change, the client gets the upstream's own bytes.
+        verbatim = first and wire.streams and self._job.ask.n == 1 and not wire.greeted
+        heard, finish, stops = False, None, self._job.ask.stops
+        last: Body = {}
+        try:
+            while not (stops and transcript.stop):
+                if not backlog:
+                    if client.pending:
+                        await client.flush()
+                    if lines.done:
+                        break
+                    backlog += lines.feed(await leg.read())
+                    continue
+                payload = backlog.popleft()
+                if payload[0] == COMMENT:
+                    wire.comment(payload)
+                    continue
+                delta = chunks.read(payload)
+                if not heard:
+                    heard = self._hear(incoming, payload, delta)
+                if delta.finish is not None:
+                    later = msgspec.json.decode(payload)
+                    last |= {name: value for name, value in later.items() if value or name not in last}
+                    if finish := finish or delta.finish:
+                        leg.patience = min(leg.patience, _USAGE_SECONDS)
+                    transcript.drain(transcript.take(delta, None))
+                    continue
+                waiting = transcript.take(delta, payload if verbatim else None)
+                if waiting and (following := await self._settle(incoming, waiting)):
+                    return following
+        except Broken:
+            if not finish:
+                raise
+        self._drop(incoming)
+        if not (finish or transcript.stop):
+            raise Broken("broke off its reply")
+        self.footing.probes.parses |= transcript.filing == "field"
+        await self._end(finish or "stop", last, incoming.order)
+        return None
+
+    def _hear(self, incoming: Incoming, payload: bytes, delta: chunks.Delta) -> bool:
+        """Take note of the chunks up to a leg's first token. Returns whether this is that."""
+        first = incoming.order.first
+        if first:
+            self._job.wire.learn(payload)
+        if not (delta.thought or delta.content or delta.tool_calls or delta.finish):
+            return False
+        wait = self.footing.replica.payoff.heard(incoming, resumed=not first)
+        if first:
+            self._first_token = monotonic()
+        else:
+            self.waits.append(wait)
+        return True
+
+    async def _settle(self, incoming: Incoming, waiting: Steer | Question | None) -> Incoming | None:
+        """Respond to the Controller until it has nothing more to ask, or a cut has been made."""
+        while waiting:
+            if isinstance(waiting, Question):
+                waiting = self.transcript.reply(await asyncio.to_thread(waiting.ask))
+                continue
+            try:
+                return await self._cut(incoming, waiting)
+            except _Declined as why:
+                waiting = self.transcript.decline(waiting, str(why))
+        return None
+
+    async def _cut(self, old: Incoming, steer: Steer) -> Incoming:
+        """The old leg runs on until the new one is accepted, wherever the engine has room for both."""
+        transcript, ledger = self.transcript, self.tally.ledger
+        self._check_in_time(old)
+        try:
+            order, written, tokens, injected = await self._plan(steer)
+        except Broken as fault:
+            raise _Declined("cannot_resume") from fault
+        self._check_in_time(old)
+
+        def leave() -> None:
+            if old in self._open:
+                ledger.discarded += transcript.holds(steer) + sum(bool(d.thought or d.content) for d in old.ahead())
+                self._drop(old)
+
+        def accept() -> None:
+            leave()
+            transcript.accept(steer)
+            ledger.injected += injected
+            self.cuts.append(steer)
+            self.tally.resume(transcript, written, tokens)
+            transcript.resume(order.raw)
+
+        timer = asyncio.get_running_loop().call_later(order.overlap, leave)
+        try:
+            if not order.overlap:
+                await asyncio.sleep(_LEAVE_SECONDS)
+            new = await self._send(order)
+        except Broken as fault:
+            if old in self._open:
+                raise _Declined("cannot_resume") from fault
+            accept()
+            raise
+        finally:
+            timer.cancel()
+        accept()
+        return new
+
+    def _check_in_time(self, incoming: Incoming) -> None:
+        if self.transcript.closes(incoming.ahead()):  # what a cut would save has been generated already
+            raise _Declined("late")
+
+    async def _plan(self, steer: Steer) -> tuple[Order, Written, int, int]:
+        """The resume, what it goes on from, the tokens of that, and how many of them are injected."""
+        footing, transcript, dialect = self.footing, self.transcript, self.footing.dialect
+        if len(self.cuts) >= MOST_CUTS:
+            raise _Declined("cap")
+        if footing.filing not in (None, transcript.filing) and self._job.ask.structured:
+            raise _Declined(self._job.ask.structured)
+        await dialect.locate()
+        injected = await footing.probes.count(dialect, steer.text) or guess(steer.text)
+        pieces = transcript.pieces - transcript.holds(steer) + injected
+        written, tokens = await self.tally.measure(dialect, transcript.written(steer), pieces)
+        if dialect.limit is not None and tokens >= dialect.limit:
+            raise _Declined("limit")
+        if not await self._fits(written, tokens):
+            raise _Declined("window")
+        order = self._resume(written, tokens)
+        if order is None:
+            raise _Declined(self._job.ask.structured)
+        if not footing.replica.payoff.pays(steer.decision.action, monotonic() - self._first_token, order.queues):
+            raise _Declined("busy")
+        return order, written, tokens, injected
+
+    async def _fits(self, written: Written, tokens: int) -> bool:
+        dialect = self.footing.dialect
+        window = await dialect.window()
+        used = await self.tally.prompt(dialect, self.footing.prompt) + tokens
+        return window is None or used * (1 if written.ids else 1.1) + _ROOM_AFTER_A_CUT <= window
+
+    def _resume(self, written: Written, tokens: int) -> Order | None:
+        dialect = self.footing.dialect
+        return dialect.resume(self.footing.prompt, written, None if dialect.limit is None else dialect.limit - tokens)
+
+    async def _give_way(self, fault: Broken) -> None:
+        """Choose where to try again, or raise the fault."""
+        footing, transcript = self.footing, self.transcript
+        lasting = isinstance(fault, Refused) and fault.lasting
+        if transcript.begun and self._job.ask.structured and not transcript.in_thought:
+            raise fault  # no engine's parser or grammar can be started in the middle of an answer
+        if not footing.has_alternative or (lasting and not transcript.begun):
+            # A client that has had no text can try again for itself, and a replica that stalls gets no second wait.
+            if not transcript.begun or lasting or fault.status == 504 or (pause := next(self._pauses, None)) is None:
+                raise fault
+            await asyncio.sleep(pause)
+        footing.move()
+
+    async def _recover(self, fault: Broken) -> Incoming | None:
+        """Go on after a fault from all that was read. None if that has reached the limit."""
+        transcript, dialect = self.transcript, self.footing.dialect
+        try:
+            await self.footing.establish()
+        except Unsteerable:
+            raise fault from None
+        if not transcript.begun:
+            return await self._send(dialect.first())
+        written, tokens = await self.tally.measure(dialect, transcript.written(), transcript.pieces)
+        at_limit = dialect.limit is not None and tokens >= dialect.limit
+        order = None if at_limit else self._resume(written, tokens)
+        if not at_limit and order is None:
+            raise fault
+        self.tally.resume(transcript, written, tokens)
+        transcript.resume(raw=bool(order and order.raw))
+        if order is None:
+            await self._end("length", {}, None)
+            return None
+        return await self._send(order)
+
+    async def _end(self, finish: str, last: Body, order: Order | None) -> None:
+        transcript, tally, prompt = self.transcript, self.tally, self.footing.prompt
+        counts, whole = chunks.counts(last), bool(order and order.first)
+        transcript.close()
+        tokens = await tally.close(self.footing.dialect, prompt, transcript, counts)
+        if not whole and tally.ledger.estimated and counts.prompt:
+            sent = guess(prompt.text) + tally.before
+            if counts.prompt < min(sent / 3, sent - 64):
+                self.warning = f"The engine read {counts.prompt} tokens of about {sent}: it may have dropped the start."
+        self.ending = Ending(
+            finish="stop" if transcript.stop else finish,
+            prompt=tally.ledger.prompt,
+            generated=tokens,
+            thinking=tally.thinking if transcript.filing == "field" else None,
+            stop=transcript.stop,
+            last={} if order is None or order.raw else last,
+            whole=whole and bool(counts.generated),
+            waited=self._first_token - self._started,
+            took=monotonic() - self._started,
+        )
