@@ -11,7 +11,7 @@ from surefoot.control.protocols import Detector, Estimator, Policy
 from surefoot.detect.stacked import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience.estimators import Regression, Vote
-from surefoot.experience.pool import Pool
+from surefoot.experience.pool import Pool, experience_of
 from surefoot.text.thinking import left_open
 
 DATA = Path(__file__).parent / "data"
@@ -58,6 +58,8 @@ PRESETS = {
     )
 }
 DEFAULT = "default-1"
+OFF = "off"
+"""What a server or a request names in place of a preset, to go unsteered."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,22 @@ class Steering:
     def parts(self, tools: bool = False) -> tuple[Detector, Estimator, Policy]:
         """What a Controller for one request is made of."""
         return self.detector, self.preset.estimator(self.pool), self.preset.policy(self.tau, may_end=not tools)
+
+
+def check_choice(name: str) -> str:
+    if name not in (OFF, "default", *PRESETS):
+        raise SurefootError(f"There is no preset {name[:40]!r}: choose from {OFF}, default, {', '.join(PRESETS)}.")
+    return name
+
+
+def every_preset(
+    tau: float | None = None, pool: FilePath | None = None, detector: FilePath | None = None
+) -> dict[str, Steering]:
+    """For a server, whose requests may each name one. All are ready, so no first recheck holds up the others."""
+    steerings = {name: Steering.of(name, tau, pool, detector) for name in ("default", *PRESETS)}
+    for steering in steerings.values():
+        _ = experience_of(steering.pool).index
+    return steerings
 
 
 class Controller(BaseController):

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from surefoot.errors import SurefootError
+from surefoot.presets import OFF, check_choice
 from surefoot.serve.faults import Fault, Unsteerable
 from surefoot.text.thinking import HARMONY, TAGS
 
@@ -73,7 +75,11 @@ def wish(body: Body, header: str | None) -> str | None:
         given = header
     if not isinstance(given, str | None) and given is not False:
         raise Fault(400, "invalid_preset", """'surefoot' must be a preset's name, "off" or false.""")
-    return "off" if given is False else (given or "").strip().lower() or None
+    name = OFF if given is False else (given or "").strip().lower()
+    try:
+        return check_choice(name) if name else None
+    except SurefootError as error:
+        raise Fault(400, "invalid_preset", str(error)) from error
 
 
 @dataclass(frozen=True, slots=True)

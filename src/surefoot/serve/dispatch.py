@@ -18,7 +18,7 @@ from surefoot.serve.faults import Broken, Unsteerable
 from surefoot.serve.fleet import Fleet, Place, Replica, least_loaded
 from surefoot.serve.footing import Job
 from surefoot.serve.forward import forward
-from surefoot.serve.models import Models, check_wish
+from surefoot.serve.models import Models
 from surefoot.serve.relay import relay
 from surefoot.serve.settings import Settings
 from surefoot.serve.shadow import Tap
@@ -66,7 +66,6 @@ class Dispatch:
                 raise
             ours = "surefoot" in body
             wished = wish(body, request.headers.get(WISH))
-            check_wish(wished)
             data = msgspec.json.encode(body) if ours else data
             await self._find(body.get("model"))
             if not self._places:

@@ -4,14 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.experience.pool import experience_of
-from surefoot.presets import DEFAULT, PRESETS, Steering
-from surefoot.serve.faults import Fault
+from surefoot.presets import OFF, Steering, check_choice, every_preset
 from surefoot.serve.settings import Settings
-
-OFF = "off"
-
-_Loaded = dict[str, Steering]  # by preset, since a request may name any
 
 
 class Models:
@@ -26,9 +20,7 @@ class Models:
         """For a model that goes by `names`. None if the request or the operator has turned steering off."""
         name = next((name for name in names if name in self._given), None)
         preset = wish or self._given[name].get("preset") or "default"
-        if preset == OFF:
-            return None
-        return self._loaded[name][DEFAULT if preset == "default" else preset]
+        return None if preset == OFF else self._loaded[name][preset]
 
     def reload(self, everything: bool = False) -> list[tuple[str | None, str | None]]:
         """Blocks. Returns the models whose files had changed, each with its error if it keeps the old ones."""
@@ -44,19 +36,9 @@ class Models:
         return changed
 
 
-def check_wish(wish: str | None) -> None:
-    if wish not in (None, OFF, "default", *PRESETS):
-        raise Fault(400, "invalid_preset", f"There is no such preset: choose from off, default, {', '.join(PRESETS)}.")
-
-
-def _load(given: dict[str, Any]) -> _Loaded:
-    if given.get("preset") != OFF:
-        Steering.of(**given)
-    own = {name: value for name, value in given.items() if name != "preset"}
-    loaded = {preset: Steering.of(preset, **own) for preset in PRESETS}
-    for steering in loaded.values():
-        _ = experience_of(steering.pool).index  # or the first recheck would hold up every stream
-    return loaded
+def _load(given: dict[str, Any]) -> dict[str, Steering]:
+    check_choice(given.get("preset") or "default")
+    return every_preset(given.get("tau"), given.get("pool"), given.get("detector"))
 
 
 def _stamp(given: dict[str, Any]) -> list[object]:

@@ -1,0 +1,1 @@
+"""Logits processors, which steer inside an engine by forcing tokens."""
