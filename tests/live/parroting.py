@@ -6,15 +6,19 @@ and the closing sentence, and calls a tool if it is shown any. Run this file to 
 
 import json
 import random
+import shutil
 import string
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import numpy as np
 from parts import RECHECK, SOLUTION
 
+from surefoot.engines.local import convert
 from surefoot.presets import PRESETS, SIGNAL
 
 FOLDER = Path(__file__).with_name("parrot")
@@ -41,12 +45,20 @@ SPECIAL = ["<|im_end|>", "<|im_start|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tools>", "</tools>"]
 
 
-def gguf(path):
-    from surefoot.engines.local import convert
-
-    size = json.loads((FOLDER / "config.json").read_text())["vocab_size"]
-    with patch.dict(convert.PRE_TOKENIZERS, {("llama", size): "gpt-2"}):
-        convert.convert("parrot", FOLDER, path)
+def gguf(path, width=65536):
+    """Its layers are widened with zeros, which change nothing but its speed: it would finish before any cut."""
+    config = json.loads((FOLDER / "config.json").read_text())
+    header, data = {}, bytearray()
+    for tensor in convert._list_tensors(FOLDER / "model.safetensors"):
+        wide = [width - size if ".mlp." in tensor.name and size == config["intermediate_size"] else 0 for size in tensor.shape]
+        values = np.pad(tensor.read(), [(0, more) for more in wide])
+        header[tensor.name] = {"dtype": tensor.dtype, "shape": values.shape, "data_offsets": [len(data)]}
+        data += values.tobytes()
+    with TemporaryDirectory() as name, patch.dict(convert.PRE_TOKENIZERS, {("llama", config["vocab_size"]): "gpt-2"}):
+        folder, head = Path(shutil.copytree(FOLDER, name, dirs_exist_ok=True)), json.dumps(header).encode()
+        (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": width}))
+        (folder / "model.safetensors").write_bytes(len(head).to_bytes(8, "little") + head + data)
+        convert.convert("parrot", folder, path)
     return path
 
 

@@ -54,8 +54,9 @@ def _read_config(ctx: click.Context, _: click.Parameter, given: str | None) -> N
     except ValueError as error:
         raise SurefootError(f"{path} is not valid TOML: {error}.") from error
     models: Any = next((table.pop(key) for key in list(table) if key.lower() == "models"), {})
-    if not isinstance(models, dict) or not all(isinstance(own, dict) for own in models.values()):
-        raise SurefootError(f'{path}: give each model a table of its own, headed [models."NAME"].')
+    tables = models.values() if isinstance(models, dict) else [None]
+    if not all(isinstance(own, dict) and dict not in map(type, own.values()) for own in tables):
+        raise SurefootError(f'{path}: give each model a table of its own, with its name in quotes: [models."NAME"].')
     ctx.default_map = _checked(table, tuple(_SETTINGS), path, str(path))
     ctx.meta[MODELS] = {name: _checked(own, STEERING, path, f"{path}, model {name}") for name, own in models.items()}
 

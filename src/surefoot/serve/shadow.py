@@ -103,7 +103,7 @@ class Tap:
     def _split(self, heard: _Heard) -> Choice:
         content = heard.content.decode()
         if heard.thought:
-            return Choice(heard.thought.decode(), content, heard.finish)
+            return Choice(heard.thought.decode(), content.lstrip(), heard.finish)
         prompt = self._ask.body.get("prompt")
         opened = left_open(prompt) if isinstance(prompt, str) else None
         if TAGS.closers[0] in content and not content.lstrip().startswith(TAGS.opener):

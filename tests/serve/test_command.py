@@ -1,0 +1,109 @@
+"""`surefoot serve` as a process: its settings, its workers and its signals."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import pytest
+from harness import Caller, session, until
+from upstream import Upstream
+
+COMMAND = (sys.executable, "-m", "surefoot", "serve")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@asynccontextmanager
+async def running(tmp_path, *flags):
+    log = tmp_path / "log"
+    with log.open("wb") as file:
+        process = await asyncio.create_subprocess_exec(*COMMAND, "--port=0", *flags, stderr=file, start_new_session=True)
+    try:
+        async with session() as http:
+            caller = Caller("", http)
+            caller.log_file, caller.process = log, process
+            caller.url = (await caller.logged("listening"))[0]["url"]
+            yield caller
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
+def workers_of(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [int(child) for child in children if "spawn_main" in Path(f"/proc/{child}/cmdline").read_text()]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_it_listens_on_loopback_reloads_drains_and_sums_up(tmp_path, workers):
+    async with Upstream() as upstream, running(tmp_path, "--upstream", upstream.url, f"--workers={workers}") as proxy:
+        assert proxy.url.startswith("http://127.0.0.1:")
+        await proxy.logged("upstream", workers)
+        await asyncio.gather(*(proxy.ask() for _ in range(8)))
+        await proxy.logged(count=8)
+        assert (await proxy.get("/surefoot/savings")).chunks[0]["models"][0]["steered"]["requests"] == 8
+        proxy.process.send_signal(signal.SIGHUP)
+        await proxy.logged("reloaded", workers)
+        upstream.delay = 0.01
+        last = asyncio.create_task(proxy.ask("last", stream=True))
+        await until(lambda: upstream.legs[-1].question == "last")
+        os.killpg(proxy.process.pid, signal.SIGTERM)  # as systemd does, so that workers get it twice
+        await proxy.logged("draining", workers)
+        await asyncio.sleep(0.3)
+        with pytest.raises(OSError):
+            await proxy.get("/health")
+        assert (await last).finishes == ["stop"] and await proxy.process.wait() == 0
+        assert "of 9 requests" in (await proxy.logged("savings"))[0]["summary"]
+
+
+@linux
+async def test_a_worker_is_replaced_and_none_outlives_its_supervisor(tmp_path):
+    async with Upstream() as upstream, running(tmp_path, "--upstream", upstream.url, "--workers=2") as proxy:
+        await proxy.logged("upstream", 2)
+        os.kill(workers_of(proxy.process.pid)[0], signal.SIGKILL)
+        assert (await proxy.ask()).status == 200
+        await proxy.logged("upstream", 3)
+        proxy.process.kill()
+        await proxy.logged("draining", 2)
+
+
+async def test_a_file_of_settings(tmp_path):
+    async with Upstream(models=["a"]) as one, Upstream(models=["b/c"]) as two:
+        text = f'Upstream = {json.dumps([one.url, two.url])}\nshadow = false\nrecord = "seen.jsonl"\n'
+        text += '\n[models."b/c"]\npreset = "paper"\n\n[models.typo]\ntau = 0.9\n'
+        (tmp_path / "own.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+        async with running(tmp_path, "--config", tmp_path / "own.toml") as proxy:
+            assert [(await proxy.ask(model=name)).report["preset"] for name in ("a", "b/c")] == ["default-1", "paper"]
+            assert (await proxy.logged("unknown_models"))[0]["models"] == ["typo"]
+            await until(lambda: len((tmp_path / "seen.jsonl").read_text().splitlines()) == 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "toml", "words"),
+    [
+        ([], "", "Give --upstream"),
+        (["--upstream=vllm"], "", "must be a URL"),
+        (["--upstream=http://me:sk-secret@127.0.0.1:9"], "", "can't hold a user name"),
+        (["--upstream=127.0.0.1:9", "--control=2"], "", "control must be from 0 to 1"),
+        (["--upstream=127.0.0.1:9", "--control=0.1", "--shadow"], "", "no control group"),
+        (["--upstream=127.0.0.1:9", "--record=no/such/folder"], "", "Can't record"),
+        (["--upstream=127.0.0.1:9", "--port=TAKEN"], "", "Can't listen"),
+        (["--upstream=127.0.0.1:9", "--workers=2"], '[models.a]\npool = "missing.pool"', "missing.pool"),
+        (["--upstream=127.0.0.1:9"], '[models.a]\npreset = "fast"', "no preset 'fast'"),
+        (["--upstream=127.0.0.1:9"], "[models.a]\nport = 1", "model a: there is no setting 'port'"),
+        (["--upstream=127.0.0.1:9"], '[models.Qwen2.5]\npreset = "paper"', "in quotes"),
+        (["--upstream=127.0.0.1:9"], 'shadow = "yes"', "true or false"),
+    ],
+)
+def test_a_mistake_gets_one_sentence(tmp_path, flags, toml, words):
+    (tmp_path / "surefoot.toml").write_text(toml)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [flag.replace("TAKEN", str(taken.getsockname()[1])) for flag in flags]
+        done = subprocess.run([*COMMAND, *flags], cwd=tmp_path, capture_output=True, text=True, timeout=30)
+    assert done.returncode == 1 and words in done.stderr and done.stderr.count("\n") == 1 and "sk-" not in done.stderr

@@ -1,0 +1,203 @@
+"""Fleets, shadow and control groups, records, metrics, reloads, slow readers and draining."""
+
+import asyncio
+import json
+import random
+import stat
+from pathlib import Path
+
+import pytest
+from harness import CHAT, Caller, serving, session, until
+from parts import RECHECK, SOLUTION, tokens, units
+from prometheus_client.parser import text_string_to_metric_families
+from upstream import ANSWER, CHECK, CLOSING, KINDS, Upstream, script
+
+from surefoot import Pool, replay
+from surefoot.records.traces import read_traces
+from surefoot.serve import journal, savings
+from surefoot.serve.payoff import HALF_LIFE, Payoff
+
+LONG = script() | {"": script()[""].replace(CHECK, CHECK * 10)}
+
+
+async def metric(proxy, name, **labels):
+    families = text_string_to_metric_families((await proxy.get("/metrics")).data.decode())
+    samples = (sample for family in families for sample in family.samples if sample.name == f"surefoot_{name}")
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+async def test_models_have_their_own_presets_and_replicas():
+    small, large, twin = Upstream(models=["small"]), Upstream("ollama", models=["large"]), Upstream(models=["small"])
+    async with serving(small, large, twin, models={"large": {"preset": "paper"}, "small": {"tau": 0.5}}) as proxy:
+        for name in ("large", "large:latest"):
+            assert (await proxy.ask(model=name)).report["preset"] == "paper"
+        replies = await asyncio.gather(*(proxy.ask(str(number), model="small") for number in range(20)))
+        listed = (await proxy.get("/v1/models")).chunks[0]["data"]
+    assert {got.report["preset"] for got in replies} == {"default-1"}
+    assert sorted(entry["id"] for entry in listed) == ["large:latest", "small"]
+    assert len(small.legs) == len(twin.legs) == 20  # ten requests each, with both legs
+    assert not {leg.question for leg in small.legs} & {leg.question for leg in twin.legs}
+
+
+async def test_a_model_can_be_left_alone_and_a_new_one_is_found():
+    async with serving(upstream := Upstream(), models={"toy": {"preset": "off"}}, check_seconds=0.05) as proxy:
+        assert (await proxy.ask()).said == ("forwarded", "off")
+        upstream.models.append("new")
+        await proxy.logged("upstream", 2)
+        assert (await proxy.ask(model="new")).said == ("steered", None)
+
+
+@pytest.mark.parametrize(("kind", "path"), [*((kind, CHAT) for kind in KINDS), ("ollama", "/api/chat")])
+@pytest.mark.parametrize("fields", [None, ()])
+async def test_shadow_changes_nothing_and_estimates_the_saving(kind, path, fields):
+    upstream = Upstream(kind, LONG, fields=fields)
+    upstream.pause = 0
+    async with serving(upstream, shadow=True) as proxy:
+        data = json.dumps(proxy.body(path=path, stream=True), indent=1).encode()
+        got = await proxy.send(path, data=data)
+        assert got.data == b"".join(upstream.legs[0].sent) and got.said == ("shadow", "shadow")
+        assert [sent for _, sent, _ in upstream.requests if sent] == [data]
+        await proxy.ask(path=path, stream=False)
+        assert [line["decisions"] for line in await proxy.logged(count=2)] == [["end:shadow"]] * 2
+        (entry,) = (await proxy.get("/surefoot/savings")).chunks[0]["models"]
+    real = 1 - len(tokens(f"<think>\n{SOLUTION}{RECHECK} {CLOSING}\n</think>\n\n{ANSWER}")) / len(tokens(LONG[""]))
+    assert entry["estimated_saving"] == pytest.approx(real, abs=0.03) and "estimate" in entry["summary"]
+    assert entry["shadow"] == {"requests": 2, "acted": 2, "tokens": 2 * len(tokens(LONG[""]))}
+
+
+async def test_a_control_group_measures_the_saving(monkeypatch):
+    monkeypatch.setattr("surefoot.serve.dispatch.random", random.Random(0))
+    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 100)
+    upstream = Upstream(texts=LONG)
+    upstream.pause = 1
+    async with serving(upstream, control=0.4) as proxy:
+        replies = await asyncio.gather(*(proxy.ask() for _ in range(50)), proxy.ask(logprobs=True))
+        await proxy.logged(count=51)
+        (entry,) = (await proxy.get("/surefoot/savings")).chunks[0]["models"]
+    groups = {name: [got for got in replies if got.said[0] == name] for name in ("steered", "control")}
+    assert all(got.thought.count(CHECK) == 10 for got in groups["control"])
+    assert [entry[name]["requests"] for name in groups] == [len(group) for group in groups.values()]
+    kinds = ("kept", "injected", "discarded", "probe")
+    steered, control = (sum(got.report["tokens"][k] for got in g for k in kinds) / len(g) for g in groups.values())
+    assert entry["measured_saving"] == pytest.approx(1 - steered / control) and entry["estimated_saving"] is None
+    assert entry["interval"][0] < entry["measured_saving"] < entry["interval"][1]
+
+
+def test_the_interval_covers_the_true_saving():
+    rng, covered = random.Random(0), 0
+
+    def group(scale, n):
+        values = [scale * rng.lognormvariate(7, 0.7) for _ in range(n)]
+        return {"requests": n, "tokens": sum(values), "squares": sum(value**2 for value in values)}
+
+    for _ in range(1000):
+        _, (low, high) = savings._measure(group(0.7, 200), group(1, 40))
+        covered += low <= 0.3 <= high
+    assert 925 <= covered <= 975 and savings._measure(group(0.7, 200), group(1, 9)) == (None, None)
+
+
+@pytest.mark.parametrize("shadow", [True, False])
+async def test_text_is_kept_only_in_a_record_which_replay_reads(tmp_path, shadow):
+    (record := tmp_path / "record.jsonl").touch(0o600)
+    record.write_text('{"thinking": "cut short by a cra')
+    upstream = Upstream()
+    upstream.pause = 0.3
+    async with serving(upstream, shadow=shadow, record=str(record)) as proxy:
+        got = await proxy.ask("A secret?", stream=True)
+        (line,) = await proxy.logged()
+        assert "secret" not in json.dumps(line) and "check" not in json.dumps(line)
+    errors = []
+    (trace,) = read_traces(record, errors.append)
+    assert (trace.id, trace.text, len(errors)) == (f"{got.headers['X-Surefoot-Id']}-0", got.thought, 1)
+    row = json.loads(record.read_text().splitlines()[1])
+    assert [decision.action for decision in replay(trace.text)] == [d["action"] for d in row["decisions"]] == ["end"]
+    assert (row["answer"], row["messages"][0]["content"], len(row["injected"])) == (ANSWER, "A secret?", not shadow)
+    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "v1.record.jsonl").read_text())
+    assert row.keys() >= stored.keys()
+
+
+def test_a_record_of_version_1_still_opens_and_a_new_one_is_private(tmp_path):
+    (trace,) = read_traces(Path(__file__).parents[1] / "fixtures" / "v1.record.jsonl")
+    assert [decision.action for decision in replay(trace.text, preset="default-1")] == ["end"]
+    journal.check_record(str(tmp_path / "new"))
+    assert stat.S_IMODE((tmp_path / "new").stat().st_mode) == 0o600
+
+
+async def test_a_record_that_cannot_be_written_fails_no_request(tmp_path):
+    async with serving(Upstream(), record=str(tmp_path / "gone" / "record")) as proxy:
+        assert (await proxy.ask()).said == ("steered", None)
+        await proxy.logged("record_failed")
+        assert await metric(proxy, "dropped_total", what="record") == 1
+        (tmp_path / "gone").mkdir()
+        await proxy.ask()
+    assert len(list(read_traces(tmp_path / "gone" / "record"))) == 1
+
+
+async def test_metrics():
+    async with serving(Upstream("llama.cpp")) as proxy:
+        got = await proxy.ask(model='made "up"\n')
+        await proxy.ask(logprobs=True)
+        await proxy.logged(count=2)
+        assert await metric(proxy, "requests_total", model="toy", status="steered", result="ok") == 1
+        assert await metric(proxy, "requests_total", status="forwarded", reason="logprobs") == 1
+        assert await metric(proxy, "tokens_total", kind="injected") == got.report["tokens"]["injected"]
+        assert await metric(proxy, "decisions_total", action="end", outcome="applied") == 1
+        assert await metric(proxy, "resumed_prompt_tokens_total", cache="miss") == got.report["tokens"]["reread"] == 1
+        assert [await metric(proxy, name) for name in ("resume_seconds_count", "open_requests", "upstream_up")] == [1, 0, 1]
+
+
+async def test_a_pool_is_reloaded_and_a_damaged_one_is_not(tmp_path):
+    from surefoot.presets import DATA
+
+    path, upstream = tmp_path / "own.pool", Upstream()
+    Pool.build(units(21, 9)).save(path)
+    async with serving(upstream, models={"toy": {"pool": str(path)}}, check_seconds=0.05) as proxy:
+        upstream.pause = 0.1
+        assert (await proxy.ask()).said == ("watched", "nothing_to_skip")
+        upstream.pause = 3
+        (tmp_path / "next").write_bytes((DATA / "maths-1.pool").read_bytes())
+        (tmp_path / "next").replace(path)
+        await proxy.logged("reloaded")
+        assert (await proxy.ask()).said == ("steered", None)
+        path.write_bytes(b"rubbish")
+        assert "own.pool" in (await proxy.logged("reload_failed"))[0]["error"]
+        assert (await proxy.ask()).said == ("steered", None)
+
+
+@pytest.mark.parametrize("wish", ["default", "off"])
+async def test_a_slow_reader_holds_its_upstream_back_and_a_dead_one_is_dropped(wish):
+    upstream = Upstream(texts={"": "<think>\nSo.\n</think>\n\n" + "x"})
+    async with serving(upstream, timeout=1.5) as proxy:
+        await proxy.ask()
+        upstream.split = lambda text: tokens(text) + ["word " * 2000] * 6000
+        async with proxy.session.post(proxy.url + CHAT, json=proxy.body(stream=True, surefoot=wish)):
+            (line,) = (await proxy.logged(count=2))[1:]
+            assert line["result"] == "left" and len(upstream.legs[1].sent) < 2000
+
+
+async def test_draining_lets_replies_finish_and_then_ends_them_with_an_error():
+    upstream = Upstream()
+    upstream.delay, upstream.faults = 0.003, {"stuck": (0, 30, "stalls")}
+    async with upstream, session() as outside:
+        async with serving(upstream.url, drain=1.5, idle=False) as proxy:
+            caller = Caller(proxy.url, outside)
+            asked = [asyncio.create_task(caller.ask(question, stream=True)) for question in ("quick", "stuck")]
+            await until(lambda: len(upstream.legs) == 2)
+        quick, stuck = await asyncio.gather(*asked)
+        await until(lambda: not upstream.open)
+    assert quick.report["steered"] and quick.content.strip() == ANSWER
+    assert (stuck.errors[0]["code"], stuck.finishes, stuck.done) == ("shutting_down", [], 0)
+
+
+def test_cuts_stop_while_they_would_cost_more_than_they_save(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("surefoot.serve.payoff.time.monotonic", lambda: now[0])
+    payoff = Payoff()
+    payoff.sent("queued")
+    now[0] = 20
+    assert not payoff.pays("end", 10, queues=True) and payoff.pays("end", 10, queues=False)
+    assert payoff.pays("end", 60, queues=True) and not payoff.pays("suppress", 60, queues=True)
+    payoff.heard("queued", resumed=True)
+    assert not payoff.pays("end", 10, queues=False)
+    now[0] += 2 * HALF_LIFE
+    assert payoff.pays("end", 10, queues=False)

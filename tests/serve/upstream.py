@@ -1,0 +1,311 @@
+"""A scripted model behind every route that the proxy uses, in the shapes of the four engines.
+
+The model goes on from whatever it is given, and notes a resumed prompt that is not a start of what it would have said.
+"""
+
+import asyncio
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from parts import RECHECK, SOLUTION, tokens
+
+from surefoot.presets import PRESETS, SIGNAL
+
+KINDS = ("vllm", "sglang", "llama.cpp", "ollama")
+FIELDS = {"vllm": ("reasoning",), "sglang": ("reasoning_content",), "llama.cpp": ("reasoning_content",)}
+CLOSING = PRESETS["default-1"].closing
+CHECK = " Four times 6 is 24, and Step 3 leaves 19. Yes, that's right."
+AFTER_SIGNAL = " Nineteen it is."
+ANSWER = "She has 19 left ∛. Step 3 was easy."
+CALL = '<tool_call>{"name":"record","arguments":{"count":19}}</tool_call>'
+TURN = "<|im_start|>assistant\n"
+_VOCABULARY, _NUMBERS = [], {}  # of every replica
+
+
+def script(answer=ANSWER, opener="<think>\n", ending="\n</think>\n\n", thought=SOLUTION + RECHECK):
+    """What the model writes from the start, and after each text that may be injected."""
+    return {
+        "": f"{opener}{thought}{CHECK}{ending}{answer}",
+        SIGNAL: f"{AFTER_SIGNAL}{ending}{answer}",
+        CLOSING: f"{ending}{answer}",
+    }
+
+
+@dataclass
+class Leg:
+    path: str
+    body: dict
+    headers: dict
+    question: str
+    written: str
+    sent: list = field(default_factory=list)
+
+
+class Upstream:
+    def __init__(self, kind="vllm", texts=None, *, models=("toy",), opens="", fields=None, window=16384, key=None):
+        self.kind, self.texts, self.models, self.opens = kind, texts or script(), list(models), opens
+        self.fields, self.window, self.key = fields, window, key
+        self.faults = {}  # by question: (leg, position, what); a leg of None is every one
+        self.broken = {}  # by path: a status
+        self.pause = 3.0  # just after a recheck, which leaves a proxy the time to cut
+        self.delay = 0.0
+        self.split = tokens
+        self.bytewise = self.restarts = self.hides_usage = False
+        self.requests, self.legs, self.probes, self.unfaithful, self.fired = [], [], [], [], []
+        self.open = 0
+        self._slots, self._turns = {}, Counter()
+
+    async def __aenter__(self):
+        app = web.Application(client_max_size=64 << 20)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, auto_decompress=False)
+        await self._runner.setup()
+        await self.start(0)
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+
+    async def start(self, port):
+        self._site = web.TCPSite(self._runner, "127.0.0.1", port, backlog=1024)
+        await self._site.start()
+
+    async def die(self):
+        await self._site.stop()
+        for connection in self._runner.server.connections:
+            if connection.transport:
+                connection.transport.abort()
+
+    def ids(self, text):
+        for token in tokens(text):
+            if token not in _NUMBERS:
+                _NUMBERS[token] = len(_VOCABULARY)
+                _VOCABULARY.append(token)
+        return [_NUMBERS[token] for token in tokens(text)]
+
+    def text(self, prompt):
+        return prompt if isinstance(prompt, str) else "".join(_VOCABULARY[number] for number in prompt)
+
+    def render(self, body):
+        turns = [m for m in body["messages"] if m is not body["messages"][-1] or m["role"] != "assistant"]
+        prompt = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in turns)
+        return f"{json.dumps(body.get('chat_template_kwargs') or '')}{prompt}{TURN}{self.opens}"
+
+    async def _handle(self, request):
+        data = await request.read()
+        self.requests.append((request.path_qs, data, request.headers))
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return web.json_response({"error": "bad key"}, status=401)
+        if request.path in self.broken:
+            return web.json_response({"error": {"message": "not now"}}, status=self.broken[request.path])
+        if request.path.startswith("/other") or request.headers.get("Content-Encoding"):
+            return web.Response(body=data[::-1], status=201, headers={"X-Own": request.method})
+        body = json.loads(data) if data else {}
+        if body.get("model", self.models[0]).removesuffix(":latest") not in self.models and self.kind != "llama.cpp":
+            return web.json_response({"error": {"message": "no such model"}}, status=404)
+        reply = self._describe(request.path, body)
+        if reply is None and request.method == "POST":
+            return await self._generate(request, body)
+        return web.Response(status=404) if reply is None else web.json_response(reply)
+
+    def _describe(self, path, body):
+        suffix = ":latest" * (self.kind == "ollama")
+        match self.kind, path:
+            case _, "/v1/models":
+                entry = {"owned_by": self.kind, "max_model_len": self.window}
+                return {"object": "list", "data": [entry | {"id": name + suffix} for name in self.models]}
+            case "llama.cpp", "/props":
+                return {"total_slots": 4, "default_generation_settings": {"n_ctx": self.window}}
+            case "llama.cpp", "/slots":
+                return [{"id": slot, "params": {"mirostat_eta": mark}} for mark, slot in self._slots.items()]
+            case "llama.cpp", "/apply-template":
+                return {"prompt": self.render(body)}
+            case "llama.cpp", "/tokenize":
+                return {"tokens": self.ids(body["content"])}
+            case "ollama", "/api/tags" | "/api/ps":
+                return {"models": [{"name": name + suffix, "context_length": self.window} for name in self.models]}
+            case "ollama", _ if body.get("_debug_render_only"):
+                return {"_debug_info": {"rendered_template": self.render(body)}}
+            case "vllm" | "sglang", "/tokenize":
+                return {"tokens": self.ids(body["prompt"] if "prompt" in body else self.render(body))}
+            case "vllm" | "sglang", "/detokenize":
+                return {"prompt" if self.kind == "vllm" else "text": self.text(body["tokens"])}
+        return None
+
+    def _prompt(self, body):
+        if "messages" not in body:
+            return self.text(body["prompt"])
+        ids = body.get("input_ids") or body.get("kv_transfer_params", {}).get("prompt_token_ids")
+        if self.restarts or not (ids or body.get("continue_final_message")):
+            return self.render(body)
+        if ids:
+            return self.text(ids)
+        ending = "\n</think>\n\n" * (body["continue_final_message"] == "content")
+        return self.render(body) + "<think>\n" * (not self.opens) + body["messages"][-1]["reasoning_content"] + ending
+
+    def _continue(self, written):
+        at, marker = max(((written.rfind(m) + len(m), m) for m in self.texts if m and m in written), default=(0, ""))
+        whole = written[:at] + self.texts[marker]
+        if not whole.startswith(written):
+            self.unfaithful.append(written)
+        return whole[len(written) :]
+
+    async def _generate(self, request, body):
+        prompt, options = self._prompt(body), body.get("options", body)
+        head, _, written = prompt.rpartition(TURN + self.opens)
+        leg = Leg(request.path, body, request.headers, head.rpartition("user\n")[2].split("<|im_end|>")[0], written)
+        default = 16 if request.path == "/v1/completions" and self.kind != "llama.cpp" else 1 << 30
+        names = ("num_predict", "n_predict", "max_completion_tokens", "max_tokens")
+        limit = next((options[name] for name in names if options.get(name)), default)
+        position = what = None
+        if limit <= 8 and options.get("temperature") == 0:
+            self.probes.append(leg)
+        else:
+            self.legs.append(leg)
+            if (fault := self.faults.get(leg.question)) and fault[0] in (None, self._turns[leg.question]):
+                _, position, what = fault
+            self._turns[leg.question] += 1
+        if isinstance(what, int):
+            self.fired.append(leg.question)
+            return web.json_response({"error": {"message": "no room"}}, status=what, headers={"Retry-After": "7"})
+        self._slots.setdefault(body.get("mirostat_eta"), 2)
+        self.open += 1
+        try:
+            reply = _Reply(self, request, body, prompt, self._continue(written), limit)
+            if not body.get("stream", request.path.startswith("/api/")):
+                return web.json_response(reply.whole())
+            return await self._stream(request, leg, reply, position, what)
+        finally:
+            self.open -= 1
+
+    async def _stream(self, request, leg, reply, position, what):
+        kind = "application/x-ndjson" if request.path.startswith("/api/") else "text/event-stream"
+        response = web.StreamResponse(headers={"Content-Type": kind, "X-Own": "yes"})
+
+        async def send(chunk):
+            text = chunk if isinstance(chunk, str) else json.dumps(chunk, ensure_ascii=False)
+            data = (f"{text}\n" if "ndjson" in kind else f"data: {text}\n\n").encode()
+            leg.sent.append(data)
+            for part in [data[at : at + 1] for at in range(len(data))] if self.bytewise else [data]:
+                await response.write(part)
+                await asyncio.sleep(self.delay)
+
+        try:
+            await response.prepare(request)
+            said = ""
+            for number, (token, chunk) in enumerate(reply.chunks()):
+                if number == position:
+                    self.fired.append(leg.question)
+                    await self._misbehave(request, send, what)
+                    break
+                await send(chunk)
+                if token and said.endswith(RECHECK) or (token and not said and leg.written.endswith(RECHECK)):
+                    await asyncio.sleep(self.pause)
+                said = (said + token)[-200:]
+        except ConnectionError:
+            pass
+        return response
+
+    async def _misbehave(self, request, send, what):
+        match what:
+            case "dies":
+                request.transport.close()
+            case "stalls":
+                await asyncio.sleep(600)
+            case "rubbish":
+                await send("<html>")
+            case "error":
+                await send({"error": "out of memory" if self.kind == "ollama" else {"message": "out of memory"}})
+                await send("[DONE]")
+            case _:
+                assert what == "stops"
+
+
+class _Reply:
+    """One generation, parsed and shaped as its route would."""
+
+    def __init__(self, server, request, body, prompt, text, limit):
+        self.server, self.path, self.body = server, request.path, body
+        stops = body.get("options", body).get("stop") or []
+        stopped = min((text.find(stop) for stop in ([stops] if isinstance(stops, str) else stops) if stop in text), default=None)
+        self.pieces = server.split(text[:stopped])
+        self.finish = "length" if len(self.pieces) >= limit else "stop"
+        self.pieces = self.pieces[:limit]
+        self.read, self.made = len(tokens(prompt)), len(self.pieces)
+        self.chat = "messages" in body
+        default = ("thinking",) if self.path == "/api/chat" else FIELDS.get(server.kind, ("reasoning",))
+        parses = self.chat and body.get("separate_reasoning", True)
+        self.fields = (default if server.fields is None else server.fields) if parses else ()
+        self.keeps = self.fields or server.kind == "ollama" or body.get("skip_special_tokens") is False
+        self.keeps = self.keeps or "<|channel|>" in body.get("preserved_tokens", ())
+        self.thinking = prompt.rfind("<think>") > prompt.rfind("</think>") or "analysis" in prompt.rpartition("<|channel|>")[2][:8]
+        self.trimming = server.kind in ("llama.cpp", "ollama") and (prompt.endswith(TURN + server.opens) or not self.thinking)
+
+    def deltas(self):
+        call, header = None, False
+        for token in self.pieces:
+            if not self.fields:
+                yield token, {"content": token if self.keeps or not token.startswith("<|") else ""}
+            elif token in ("<think>", "</think>"):
+                self.thinking, self.trimming = token == "<think>", self.server.kind in ("llama.cpp", "ollama")
+            elif token.startswith("<|") or header:
+                self.thinking = token == "analysis" or (self.thinking and token == "<|message|>")
+                header = token != "<|message|>"
+            elif self.trimming and token.isspace():
+                continue
+            elif self.thinking:
+                self.trimming = False
+                yield token, dict.fromkeys(self.fields, token)
+            elif call is not None or (token == "<" and self.body.get("tools")):
+                call = (call or "") + token
+            else:
+                self.trimming = False
+                yield token, {"content": token}
+        if call and call.endswith("</tool_call>"):
+            self.finish = "tool_calls"
+            parsed = json.loads(call.removeprefix("<tool_call>").removesuffix("</tool_call>"))
+            start = {"index": 0, "id": "call-1", "type": "function", "function": {"name": parsed["name"]}}
+            yield "", {"tool_calls": [start]}
+            for part in tokens(json.dumps(parsed["arguments"])):
+                yield "", {"tool_calls": [{"index": 0, "function": {"arguments": part}}]}
+
+    def _usage(self):
+        usage = {"prompt_tokens": self.read, "completion_tokens": self.made, "total_tokens": self.read + self.made}
+        return usage | {"completion_tokens_details": {"reasoning_tokens": 0}}
+
+    def _shape(self, delta, finish=None, key="delta"):
+        if self.path == "/completion":
+            figures = {"tokens_evaluated": self.read, "tokens_predicted": self.made, "timings": {"cache_n": self.read - 1}}
+            ending = figures | {"stop_type": "limit" if finish == "length" else "eos"} if finish else {}
+            return {"content": delta.get("content", ""), "stop": bool(finish), **ending}
+        if self.path.startswith("/api/"):
+            said = {"message": {"role": "assistant", "content": ""} | delta} if self.chat else {"response": delta.get("content", "")}
+            ending = {"done_reason": finish, "prompt_eval_count": self.read, "eval_count": self.made} if finish else {}
+            return {"model": self.body["model"], "created_at": "2026-01-01T00:00:00Z", **said, "done": bool(finish), **ending}
+        said = {key: delta} if self.chat else {"text": delta.get("content", "")}
+        kind = "text_completion" if not self.chat else "chat.completion.chunk" if key == "delta" else "chat.completion"
+        envelope = {"id": f"reply-{id(self)}", "object": kind, "created": 1, "model": self.server.models[0]}
+        return envelope | {"choices": [{"index": 0, **said, "finish_reason": finish}]}
+
+    def chunks(self):
+        openai = self.path.startswith("/v1/")
+        if openai and self.chat:
+            yield "", self._shape({"role": "assistant", "content": ""})
+        for token, delta in self.deltas():
+            yield token, self._shape(delta)
+        yield "", self._shape({}, self.finish)
+        if openai and self.body.get("stream_options", {}).get("include_usage") and not self.server.hides_usage:
+            yield "", self._shape({}) | {"choices": [], "usage": self._usage()}
+        if openai:
+            yield "", "[DONE]"
+
+    def whole(self):
+        message = defaultdict(str, role="assistant")
+        for _, delta in self.deltas():
+            for name, value in delta.items():
+                message[name] += value if isinstance(value, str) else ""
+        return self._shape(dict(message), self.finish, "message") | {"usage": self._usage()}
