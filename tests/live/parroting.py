@@ -50,7 +50,10 @@ def gguf(path, width=65536):
     config = json.loads((FOLDER / "config.json").read_text())
     header, data = {}, bytearray()
     for tensor in convert._list_tensors(FOLDER / "model.safetensors"):
-        wide = [width - size if ".mlp." in tensor.name and size == config["intermediate_size"] else 0 for size in tensor.shape]
+        wide = [
+            width - size if ".mlp." in tensor.name and size == config["intermediate_size"] else 0
+            for size in tensor.shape
+        ]
         values = np.pad(tensor.read(), [(0, more) for more in wide])
         header[tensor.name] = {"dtype": tensor.dtype, "shape": values.shape, "data_offsets": [len(data)]}
         data += values.tobytes()

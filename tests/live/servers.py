@@ -35,7 +35,9 @@ def _running(command, folder, port, ready, env=None):
     log, url = folder / "server.log", f"http://127.0.0.1:{port}"
     with log.open("wb") as file:
         environment = os.environ | (env or {})
-        process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, env=environment, start_new_session=True)
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=file, stderr=file, env=environment, start_new_session=True
+        )
     try:
         while True:
             with suppress(OSError), urllib.request.urlopen(url + ready, timeout=5):

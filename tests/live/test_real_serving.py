@@ -15,7 +15,7 @@ from surefoot.presets import SIGNAL
 pytestmark = pytest.mark.live
 
 THOUGHTS = {"default": f"{SOLUTION}{RECHECK} {CLOSING}", "paper": f"{SOLUTION}{RECHECK} {SIGNAL}{AFTER_SIGNAL}"}
-TOTALS = {"default": 148, "paper": 154}  # of the prompt and the output, by the parrot's tokenizer
+TOTALS = {"default": 148, "paper": 154}  # of the prompt and the output, as the parrot splits them
 ASK = {"model": "parrot", "messages": [{"role": "user", "content": QUESTION}], "temperature": 0}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "count", "schema": TOOL["function"]["parameters"]}}
 both_ways = pytest.mark.parametrize("stream", [True, False])
@@ -80,9 +80,13 @@ async def test_a_tool_call(proxy, stream):
     assert thought(choice) == THOUGHTS["paper"]
 
 
-@pytest.mark.parametrize("wanted", ["required", {"type": "function", "function": {"name": "record"}}], ids=["any", "named"])
+@pytest.mark.parametrize(
+    "wanted", ["required", {"type": "function", "function": {"name": "record"}}], ids=["any", "named"]
+)
 async def test_a_call_that_must_be_made(proxy, wanted):
-    (base, _), (reply, _) = [await chat(proxy, False, p, tools=[TOOL], tool_choice=wanted, max_tokens=400) for p in ("off", "default")]
+    (base, _), (reply, _) = [
+        await chat(proxy, False, p, tools=[TOOL], tool_choice=wanted, max_tokens=400) for p in ("off", "default")
+    ]
     calls = [[call.function for call in each.choices[0].message.tool_calls or ()] for each in (base, reply)]
     assert calls[0] == calls[1] and base.choices[0].finish_reason == reply.choices[0].finish_reason
     assert proxy.engine == "ollama" or thought(reply.choices[0]) == THOUGHTS["paper"]
@@ -100,11 +104,16 @@ async def test_a_schema(proxy, stream, preset):
 @both_ways
 async def test_stops_limits_and_choices(proxy, stream):
     reply, _ = await chat(proxy, stream, stop=["Step 3", "Nora buys"])
-    assert (reply.choices[0].message.content.strip(), reply.choices[0].finish_reason) == (ANSWER.split(" Step")[0], "stop")
+    assert (reply.choices[0].message.content.strip(), reply.choices[0].finish_reason) == (
+        ANSWER.split(" Step")[0],
+        "stop",
+    )
     reply, report = await chat(proxy, stream, "paper", max_tokens=120)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason, report["steered"]) == (120, "length", True)
     reply, _ = await chat(proxy, stream, n=2, seed=1, temperature=0.2)
-    assert [thought(choice) for choice in reply.choices] == [THOUGHTS["default"]] * (1 if proxy.engine == "ollama" else 2)
+    assert [thought(choice) for choice in reply.choices] == [THOUGHTS["default"]] * (
+        1 if proxy.engine == "ollama" else 2
+    )
 
 
 async def test_a_chat_of_many_turns_is_resumed_from_the_cache(proxy):
@@ -118,7 +127,11 @@ async def test_a_chat_of_many_turns_is_resumed_from_the_cache(proxy):
 
 
 async def test_thinking_off_and_the_upstreams_own_errors(proxy):
-    off = {"reasoning_effort": "none"} if proxy.engine == "ollama" else {"chat_template_kwargs": {"enable_thinking": False}}
+    off = (
+        {"reasoning_effort": "none"}
+        if proxy.engine == "ollama"
+        else {"chat_template_kwargs": {"enable_thinking": False}}
+    )
     raw = await proxy.client.chat.completions.with_raw_response.create(**ASK, extra_body=off)
     assert (raw.headers["X-Surefoot-Reason"], raw.parse().choices[0].message.content) == ("thinking_off", ANSWER)
     with pytest.raises(openai.BadRequestError):
@@ -135,7 +148,10 @@ async def test_the_other_route(proxy, stream):
         return
     prompt = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
     got = await proxy.ask(None, "/v1/completions", key, prompt=prompt, stream=stream, temperature=0, max_tokens=400)
-    assert got.content == f"<think>\n{THOUGHTS['default']}\n</think>\n\n{ANSWER}" and got.usages[0]["total_tokens"] == TOTALS["default"]
+    assert (
+        got.content == f"<think>\n{THOUGHTS['default']}\n</think>\n\n{ANSWER}"
+        and got.usages[0]["total_tokens"] == TOTALS["default"]
+    )
 
 
 async def test_more_requests_than_the_engine_has_room_for(proxy):

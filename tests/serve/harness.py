@@ -130,7 +130,9 @@ async def serving(*upstreams, model="toy", idle=True, **options):
         log_file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "log"
         settings = Settings(upstream=tuple(getattr(each, "url", each) for each in upstreams), port=0, **options)
         listener = stack.enter_context(bind(settings))
-        caller = Caller(f"http://127.0.0.1:{listener.getsockname()[1]}", await stack.enter_async_context(session()), model)
+        caller = Caller(
+            f"http://127.0.0.1:{listener.getsockname()[1]}", await stack.enter_async_context(session()), model
+        )
         log = stack.enter_context(log_file.open("ab"))
         caller.proxy, caller.log_file = Proxy(settings, listener, log=log.fileno()), log_file
         async with caller.proxy:

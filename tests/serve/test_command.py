@@ -22,7 +22,9 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 async def running(tmp_path, *flags):
     log = tmp_path / "log"
     with log.open("wb") as file:
-        process = await asyncio.create_subprocess_exec(*COMMAND, "--port=0", *flags, stderr=file, start_new_session=True)
+        process = await asyncio.create_subprocess_exec(
+            *COMMAND, "--port=0", *flags, stderr=file, start_new_session=True
+        )
     try:
         async with session() as http:
             caller = Caller("", http)

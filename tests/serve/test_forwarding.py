@@ -57,7 +57,12 @@ async def test_an_unknown_model_an_unknown_engine_and_other_routes():
         assert (got.status, got.said, got.errors) == (404, ("forwarded", "model"), [{"message": "no such model"}])
         got = await proxy.send("/other/a%2Fb?x=1%202", "PUT", data=b"\x00abc", headers={"X-Mine": "1", "TE": "x"})
         path, _, headers = upstream.requests[-1]
-        assert (got.status, got.data, got.headers["X-Own"], got.said) == (201, b"cba\x00", "PUT", ("forwarded", "route"))
+        assert (got.status, got.data, got.headers["X-Own"], got.said) == (
+            201,
+            b"cba\x00",
+            "PUT",
+            ("forwarded", "route"),
+        )
         assert (path, headers["X-Mine"], "TE" in headers) == ("/other/a%2Fb?x=1%202", "1", False)
         packed = gzip.compress(json.dumps(proxy.body()).encode())
         assert (await proxy.send(CHAT, data=packed, headers={"Content-Encoding": "gzip"})).data == packed[::-1]
@@ -95,7 +100,12 @@ async def test_a_bad_request_gets_an_openai_style_error(data, status, code):
     async with serving(upstream := eager(), max_body=0.5) as proxy:
         got = await proxy.send(CHAT, data=data)
     (error,) = got.errors
-    assert (got.status, error["code"], error["type"], got.said) == (status, code, "invalid_request_error", ("refused", code))
+    assert (got.status, error["code"], error["type"], got.said) == (
+        status,
+        code,
+        "invalid_request_error",
+        ("refused", code),
+    )
     assert not upstream.legs
 
 
@@ -145,7 +155,9 @@ async def test_the_proxy_checks_its_own_key():
         before = len(upstream.requests)
         for headers in ({}, {"Authorization": "Bearer sk-far"}, {"Authorization": "Bearer é"}):
             assert (await proxy.ask(headers=headers)).status == 401
-        statuses = [(await proxy.get(path)).status for path in ("/health", "/metrics", "/surefoot/savings", "/v1/models")]
+        statuses = [
+            (await proxy.get(path)).status for path in ("/health", "/metrics", "/surefoot/savings", "/v1/models")
+        ]
     assert statuses == [200, 401, 401, 401] and len(upstream.requests) == before
     assert not any("sk-near" in str(headers) for *_, headers in upstream.requests)
 

@@ -143,7 +143,11 @@ async def test_metrics():
         assert await metric(proxy, "tokens_total", kind="injected") == got.report["tokens"]["injected"]
         assert await metric(proxy, "decisions_total", action="end", outcome="applied") == 1
         assert await metric(proxy, "resumed_prompt_tokens_total", cache="miss") == got.report["tokens"]["reread"] == 1
-        assert [await metric(proxy, name) for name in ("resume_seconds_count", "open_requests", "upstream_up")] == [1, 0, 1]
+        assert [await metric(proxy, name) for name in ("resume_seconds_count", "open_requests", "upstream_up")] == [
+            1,
+            0,
+            1,
+        ]
 
 
 async def test_a_pool_is_reloaded_and_a_damaged_one_is_not(tmp_path):

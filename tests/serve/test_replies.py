@@ -59,7 +59,9 @@ async def test_ollamas_own_route(stream):
         got = await proxy.ask(path="/api/chat", stream=stream, options={"seed": 3, "num_ctx": 900}, keep_alive="1h")
     assert (got.texts[0]["thinking"].strip(), got.content, got.finishes) == (ENDED, ANSWER, ["stop"])
     assert [chunk["done"] for chunk in got.chunks] == [False] * (len(got.chunks) - 1) + [True]
-    assert upstream.legs[1].body["options"] == {"seed": 3, "num_ctx": 900} and upstream.legs[1].body["keep_alive"] == "1h"
+    assert (
+        upstream.legs[1].body["options"] == {"seed": 3, "num_ctx": 900} and upstream.legs[1].body["keep_alive"] == "1h"
+    )
 
 
 @both_ways
@@ -93,7 +95,9 @@ async def test_usage_is_sent_only_if_it_was_asked_for():
 async def test_field_names_are_kept_and_a_thought_is_counted_once(fields):
     async with serving(Upstream(fields=fields)) as proxy:
         got = await proxy.ask(stream=True, surefoot="paper")
-    assert {name: text.strip() for name, text in got.texts[0].items()} == dict.fromkeys(fields, SIGNALLED) | {"content": ANSWER}
+    assert {name: text.strip() for name, text in got.texts[0].items()} == dict.fromkeys(fields, SIGNALLED) | {
+        "content": ANSWER
+    }
     assert got.usages[0]["completion_tokens"] == len(tokens(f"<think>\n{SIGNALLED}\n</think>\n\n{ANSWER}"))
 
 
@@ -164,7 +168,9 @@ async def test_the_chat_and_its_sampling_hold_on_every_leg(kind):
     async with serving(upstream := Upstream(kind)) as proxy:
         await proxy.ask(messages=messages, chat_template_kwargs={"mood": "calm"}, **sampling)
     first, second = upstream.legs
-    assert sampling.items() <= first.body.items() and sampling.items() <= second.body.get("options", second.body).items()
+    assert (
+        sampling.items() <= first.body.items() and sampling.items() <= second.body.get("options", second.body).items()
+    )
     resumed = upstream.text(second.body.get("input_ids") or second.body["prompt"])
     assert resumed == upstream.render(first.body) + second.written and "calm" in resumed and "SYSTEM" in resumed
     assert second.body.get("id_slot") == (2 if kind == "llama.cpp" else None)
@@ -178,7 +184,9 @@ async def test_each_of_n_choices_is_steered(stream):
     assert got.finishes == ["stop"] * 3 and len({chunk["id"] for chunk in got.chunks}) == 1
     assert sorted(leg.body["seed"] for leg in upstream.legs) == [10, 10, 11, 11, 12, 12]
     assert got.usages[0]["completion_tokens"] == 3 * len(tokens(f"<think>\n{ENDED}\n</think>\n\n{ANSWER}"))
-    assert got.usages[0]["prompt_tokens"] == len(tokens(upstream.render(upstream.legs[0].body | {"messages": proxy.body()["messages"]})))
+    assert got.usages[0]["prompt_tokens"] == len(
+        tokens(upstream.render(upstream.legs[0].body | {"messages": proxy.body()["messages"]}))
+    )
 
 
 @every_engine
@@ -267,7 +275,10 @@ async def test_one_intact_tool_call_follows_an_injection(kind, stream):
 @every_engine
 @pytest.mark.parametrize("preset", ["default", "paper"])
 async def test_a_schema_holds_the_answer_only(kind, preset):
-    upstream, steered = Upstream(kind, script('{"count":19}')), (kind, preset) not in [("sglang", "default"), ("ollama", "paper")]
+    upstream, steered = (
+        Upstream(kind, script('{"count":19}')),
+        (kind, preset) not in [("sglang", "default"), ("ollama", "paper")],
+    )
     upstream.pause = 3 if steered else 0.15
     async with serving(upstream) as proxy:
         got = await proxy.ask(response_format=SCHEMA, surefoot=preset)
@@ -297,7 +308,11 @@ async def test_a_refused_resume_leaves_the_first_leg_running(kind, status, monke
     assert (got.thought.strip(), got.content.strip(), got.report["reason"]) == (UNCUT, ANSWER, "cannot_resume")
 
 
-@given(st.text("ab", max_size=30), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3), st.integers(1, 7))
+@given(
+    st.text("ab", max_size=30),
+    st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.integers(1, 7),
+)
 def test_stop_strings_do_not_depend_on_chunking(text, strings, size):
     stops = Stops(tuple(strings))
     got = "".join(stops.feed(text[at : at + size]) for at in range(0, len(text), size)) + stops.flush()

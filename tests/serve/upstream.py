@@ -203,7 +203,7 @@ class Upstream:
                     await self._misbehave(request, send, what)
                     break
                 await send(chunk)
-                if token and said.endswith(RECHECK) or (token and not said and leg.written.endswith(RECHECK)):
+                if (token and said.endswith(RECHECK)) or (token and not said and leg.written.endswith(RECHECK)):
                     await asyncio.sleep(self.pause)
                 said = (said + token)[-200:]
         except ConnectionError:
@@ -231,7 +231,9 @@ class _Reply:
     def __init__(self, server, request, body, prompt, text, limit):
         self.server, self.path, self.body = server, request.path, body
         stops = body.get("options", body).get("stop") or []
-        stopped = min((text.find(stop) for stop in ([stops] if isinstance(stops, str) else stops) if stop in text), default=None)
+        stopped = min(
+            (text.find(stop) for stop in ([stops] if isinstance(stops, str) else stops) if stop in text), default=None
+        )
         self.pieces = server.split(text[:stopped])
         self.finish = "length" if len(self.pieces) >= limit else "stop"
         self.pieces = self.pieces[:limit]
@@ -242,8 +244,12 @@ class _Reply:
         self.fields = (default if server.fields is None else server.fields) if parses else ()
         self.keeps = self.fields or server.kind == "ollama" or body.get("skip_special_tokens") is False
         self.keeps = self.keeps or "<|channel|>" in body.get("preserved_tokens", ())
-        self.thinking = prompt.rfind("<think>") > prompt.rfind("</think>") or "analysis" in prompt.rpartition("<|channel|>")[2][:8]
-        self.trimming = server.kind in ("llama.cpp", "ollama") and (prompt.endswith(TURN + server.opens) or not self.thinking)
+        self.thinking = (
+            prompt.rfind("<think>") > prompt.rfind("</think>") or "analysis" in prompt.rpartition("<|channel|>")[2][:8]
+        )
+        self.trimming = server.kind in ("llama.cpp", "ollama") and (
+            prompt.endswith(TURN + server.opens) or not self.thinking
+        )
 
     def deltas(self):
         call, header = None, False
@@ -279,13 +285,27 @@ class _Reply:
 
     def _shape(self, delta, finish=None, key="delta"):
         if self.path == "/completion":
-            figures = {"tokens_evaluated": self.read, "tokens_predicted": self.made, "timings": {"cache_n": self.read - 1}}
+            figures = {
+                "tokens_evaluated": self.read,
+                "tokens_predicted": self.made,
+                "timings": {"cache_n": self.read - 1},
+            }
             ending = figures | {"stop_type": "limit" if finish == "length" else "eos"} if finish else {}
             return {"content": delta.get("content", ""), "stop": bool(finish), **ending}
         if self.path.startswith("/api/"):
-            said = {"message": {"role": "assistant", "content": ""} | delta} if self.chat else {"response": delta.get("content", "")}
+            said = (
+                {"message": {"role": "assistant", "content": ""} | delta}
+                if self.chat
+                else {"response": delta.get("content", "")}
+            )
             ending = {"done_reason": finish, "prompt_eval_count": self.read, "eval_count": self.made} if finish else {}
-            return {"model": self.body["model"], "created_at": "2026-01-01T00:00:00Z", **said, "done": bool(finish), **ending}
+            return {
+                "model": self.body["model"],
+                "created_at": "2026-01-01T00:00:00Z",
+                **said,
+                "done": bool(finish),
+                **ending,
+            }
         said = {key: delta} if self.chat else {"text": delta.get("content", "")}
         kind = "text_completion" if not self.chat else "chat.completion.chunk" if key == "delta" else "chat.completion"
         envelope = {"id": f"reply-{id(self)}", "object": kind, "created": 1, "model": self.server.models[0]}

@@ -67,7 +67,9 @@ class Proxy:
         replicas = self.fleet.replicas
         unknown = [name for name in self.settings.models if not any(name in replica.cards for replica in replicas)]
         if unknown and all(replica.surveyed for replica in replicas):
-            self.journal.log("unknown_models", models=unknown, warning="These have settings, but no upstream lists them.")
+            self.journal.log(
+                "unknown_models", models=unknown, warning="These have settings, but no upstream lists them."
+            )
         self._site = web.SockSite(self._runner, self._listener, backlog=2048)
         await self._site.start()
         return self

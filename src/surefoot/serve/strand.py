@@ -279,7 +279,9 @@ class Strand:
             generated=tokens,
             thinking=tally.thinking if transcript.filing == "field" else None,
             stop=transcript.stop,
-            last=last if order and not order.raw else {name: last[name] for name in last if name == "system_fingerprint"},
+            last=last
+            if order and not order.raw
+            else {name: last[name] for name in last if name == "system_fingerprint"},
             whole=whole and bool(counts.generated),
             waited=self._first_token - self._started,
             took=monotonic() - self._started,

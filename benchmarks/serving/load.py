@@ -1,0 +1,172 @@
+"""The proxy's CPU time, delay and memory under load, beside a bare proxy and LiteLLM's, all in one run.
+
+python benchmarks/serving/load.py [--seconds 60] [--only cpu|memory] > benchmarks/results/serving.json
+
+LiteLLM is measured if `litellm` is on the PATH (pip install "litellm[proxy]", in an environment of its own).
+"""
+
+import argparse
+import asyncio
+import gc
+import json
+import os
+import resource
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import psutil
+from traffic import Traffic
+
+STREAMS, RATE, WARM_UP = 256, 30, 5
+
+
+def command(name, upstream, port, folder):
+    if name == "bare":
+        return [sys.executable, Path(__file__).with_name("bare.py"), upstream, port]
+    if name == "litellm":
+        route = {"model_name": "m", "litellm_params": {"model": "hosted_vllm/m", "api_base": f"{upstream}/v1"}}
+        (folder / "litellm.yaml").write_text(json.dumps({"model_list": [route]}))
+        return ["litellm", "--config", folder / "litellm.yaml", "--host", "127.0.0.1", "--port", port]
+    return [
+        sys.executable,
+        "-m",
+        "surefoot",
+        "serve",
+        "--upstream",
+        upstream,
+        "--port",
+        port,
+        *["--shadow"] * (name == "shadow"),
+    ]
+
+
+@asynccontextmanager
+async def proxy(name, traffic):
+    if name == "direct":
+        yield traffic.port, None
+        return
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"}
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("wb") as log:
+        words = map(str, command(name, f"http://127.0.0.1:{traffic.port}", port, Path(folder)))
+        process = psutil.Popen(list(words), stdout=log, stderr=subprocess.STDOUT, env=env)
+        try:
+            while True:
+                if process.poll() is not None:
+                    raise SystemExit((Path(folder) / "log").read_text()[-2000:])
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                await asyncio.sleep(0.2)
+            yield port, process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for each in [*process.children(recursive=True), process]:
+                    each.kill()
+            process.wait()
+
+
+def cpu(process):
+    return sum(sum(each.cpu_times()[:2]) for each in [process, *process.children(recursive=True)]) if process else 0
+
+
+def megabytes(process):
+    return round(process.memory_info().rss / 1e6, 1)
+
+
+@asynccontextmanager
+async def clients(traffic, port, count, leaving=False):
+    async def keep_asking(number):
+        await asyncio.sleep(number / count)
+        while True:
+            await traffic.ask(port, 500 if leaving and number % 10 == 0 else None)
+
+    tasks = [asyncio.create_task(keep_asking(number)) for number in range(count)]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def under_load(name, seconds):
+    async with Traffic(RATE) as traffic, proxy(name, traffic) as (port, process), clients(traffic, port, STREAMS):
+        await asyncio.sleep(WARM_UP * (4 if name == "litellm" else 1))
+        traffic.delays, traffic.resumes, spent, start = [], 0, cpu(process), perf_counter()
+        await asyncio.sleep(seconds)
+        spent, took, delays = cpu(process) - spent, perf_counter() - start, np.array(traffic.delays) * 1000
+    # Per token that reached a client, since a proxy that can't keep up has not worked on all that it was sent.
+    share = sum(bool(seen) for t in traffic.traces for _, seen in t.chunks[True]) / sum(
+        len(t.ends) for t in traffic.traces
+    )
+    return {
+        "chunks_a_second": round(len(delays) / share / took),
+        "cpu_us_a_chunk": round(spent * 1e6 * share / len(delays), 1),
+        "p50_ms": round(float(np.percentile(delays, 50)), 2),
+        "p99_ms": round(float(np.percentile(delays, 99)), 2),
+        "cuts": traffic.resumes,
+        "failed": traffic.failed,
+    }
+
+
+async def over_many_requests(total=20_000):
+    """Chunks of 32 tokens, so that this takes minutes. One client in ten hangs up."""
+    sizes = {}
+    async with (
+        Traffic(100, 32) as traffic,
+        proxy("surefoot", traffic) as (port, process),
+        clients(traffic, port, 48, True),
+    ):
+        for mark in range(total // 10, total + 1, total // 10):
+            while traffic.finished < mark:
+                traffic.delays.clear()
+                await asyncio.sleep(0.05)
+            sizes[mark] = megabytes(process)
+    return {"mb_after": sizes, "cuts": traffic.resumes, "failed": traffic.failed}
+
+
+async def with_open_streams(count=1000):
+    async with Traffic(4, 8) as traffic, proxy("surefoot", traffic) as (port, process):
+        await asyncio.sleep(1)
+        idle, peak = megabytes(process), 0
+        async with clients(traffic, port, count):
+            for _ in range(60):
+                await asyncio.sleep(1)
+                traffic.delays.clear()
+                peak, streams = max(peak, megabytes(process)), sum(map(len, traffic.phases))
+    return {"streams": streams, "idle_mb": idle, "peak_mb": peak, "failed": traffic.failed}
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--only", choices=("cpu", "memory"))
+    parser.add_argument("--arms", nargs="+", default=["direct", "bare", "surefoot", "shadow", "litellm"])
+    args = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    gc.disable()  # a pause here would be blamed on the proxy
+    results = {"streams": STREAMS, "tokens_a_second": RATE, "seconds": args.seconds}
+    for name in args.arms if args.only != "memory" else ():
+        if name != "litellm" or shutil.which(name):
+            results[name] = await under_load(name, args.seconds)
+            print(name, results[name], file=sys.stderr)
+    for rival in {"bare", "litellm"} & results.keys() if "surefoot" in results else ():
+        results[f"cpu_against_{rival}"] = round(
+            results["surefoot"]["cpu_us_a_chunk"] / results[rival]["cpu_us_a_chunk"], 3
+        )
+    gc.enable()
+    if args.only != "cpu":
+        results |= {"many_requests": await over_many_requests(), "open_streams": await with_open_streams()}
+    print(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,214 @@
+"""A scripted vLLM that plays SmolLM3's recorded tokens, and its clients, on one clock and with little CPU."""
+
+import asyncio
+import itertools
+import json
+import re
+from collections import deque
+from pathlib import Path
+from time import perf_counter
+
+import msgspec
+
+TRACES = Path(__file__).parents[1] / "results" / "live-tune" / "base.jsonl"
+TURN = "<|im_start|>assistant\n"
+PHASES = 16  # streams are spread over the interval between two tokens
+_TOKEN = re.compile(r"</?think>|<\|\w+\|>| ?[A-Za-z]+| ?\S|\s")
+_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+_encode = msgspec.json.encode
+
+
+def visible(text):
+    return len("".join(text.replace("<think>", "").replace("</think>", "").split()))
+
+
+def _event(choices, chat, **more):
+    kind = "chat.completion.chunk" if chat else "text_completion"
+    chunk = {"id": "chatcmpl-8c53d1f7e909f137", "object": kind, "created": 1798209962, "model": "m", "choices": choices}
+    return b"data: %b\n\n" % _encode(chunk | more)
+
+
+def _framed(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def _choice(chat, text, field="content", finish=None):
+    said = {"delta": {field: text}} if chat else {"text": text}
+    return [{"index": 0, **said, "logprobs": None, "finish_reason": finish, "token_ids": None}]
+
+
+class Trace:
+    def __init__(self, row, lump):
+        self.finish, self.chunks = row["finish"], {True: [], False: []}
+        field, pieces = "reasoning", []
+        for marker, run in itertools.groupby((text for text, _ in row["pieces"] if text), lambda t: "think>" in t):
+            run = list(run)
+            pieces += run if marker else ["".join(run[at : at + lump]) for at in range(0, len(run), lump)]
+        self.ends = list(itertools.accumulate(map(len, pieces)))
+        self.answer = pieces.index("</think>") + 2 if "</think>" in pieces else len(pieces)
+        for text in pieces:
+            field = "content" if text == "</think>" else field
+            for chat in (True, False):
+                data = b"" if chat and "think>" in text else _framed(_event(_choice(chat, text, field), chat))
+                self.chunks[chat].append((data, visible(text)))
+
+
+class Traffic:
+    """After a signal a trace goes on as recorded, and after an ending it jumps to its answer."""
+
+    def __init__(self, rate, lump=1):
+        self.traces = [Trace(json.loads(line), lump) for line in TRACES.read_text("utf-8").splitlines()]
+        self.rate, self.phases = rate, [set() for _ in range(PHASES)]
+        self.numbers, self.words, self.counter = {}, [], itertools.count()
+        self.timelines = {}  # by request: when each token with something visible in it was sent
+        self.chunks = self.resumes = self.finished = self.failed = 0
+        self.delays = []
+
+    async def __aenter__(self):
+        self.server = await asyncio.get_running_loop().create_server(
+            lambda: _Engine(self), "127.0.0.1", 0, backlog=4096
+        )
+        self.port = self.server.sockets[0].getsockname()[1]
+        self.clock = asyncio.create_task(self._tick())
+        return self
+
+    async def __aexit__(self, *_):
+        self.clock.cancel()
+        self.server.close()
+
+    async def _tick(self):
+        due = perf_counter()
+        for phase in itertools.cycle(self.phases):
+            due = max(due + 1 / self.rate / PHASES, perf_counter() - 0.05)
+            await asyncio.sleep(max(0, due - perf_counter()))
+            for leg in list(phase):
+                leg.step()
+
+    def ids(self, text):
+        words = _TOKEN.findall(text)
+        for word in set(words) - self.numbers.keys():
+            self.numbers[word] = len(self.words)
+            self.words.append(word)
+        return [self.numbers[word] for word in words]
+
+    async def ask(self, port, leave_after=None):
+        number, loop = next(self.counter), asyncio.get_running_loop()
+        body = {"model": "m", "messages": [{"role": "user", "content": f"#{number}"}], "stream": True}
+        self.timelines[number] = timeline = deque()
+        client = _Client(self, _encode(body | {"stream_options": {"include_usage": True}}), timeline, leave_after)
+        transport, _ = await loop.create_connection(lambda: client, "127.0.0.1", port)
+        try:
+            whole = await client.over
+            self.finished += 1
+            self.failed += not whole
+        finally:
+            transport.abort()
+            del self.timelines[number]
+
+
+class _Engine(asyncio.Protocol):
+    def __init__(self, traffic):
+        self.traffic, self.data, self.phase, self.paused = traffic, b"", set(), False
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def connection_lost(self, _):
+        self.phase.discard(self)
+
+    def pause_writing(self):
+        self.paused = True
+
+    def resume_writing(self):
+        self.paused = False
+
+    def data_received(self, data):
+        self.data += data
+        head, found, body = self.data.partition(b"\r\n\r\n")
+        length = re.search(rb"(?i)content-length: (\d+)", head)
+        if found and len(body) >= int(length[1] if length else 0):
+            self.data = b""
+            self._answer(head.split()[1].decode(), msgspec.json.decode(body or b"{}"))
+
+    def _answer(self, path, body):
+        traffic = self.traffic
+        if "messages" in body:
+            prompt = f"<|im_start|>user\n{body['messages'][0]['content']}<|im_end|>\n{TURN}"
+        else:
+            prompt = body.get("prompt", body.get("tokens", ""))
+            prompt = prompt if isinstance(prompt, str) else "".join([traffic.words[number] for number in prompt])
+        if path.endswith("completions"):
+            self._begin(prompt, "messages" in body, body.get("max_tokens"))
+            return
+        reply = {"data": [{"id": "m", "owned_by": "vllm", "max_model_len": 32768}]}
+        reply = _encode({"tokens": traffic.ids(prompt)} if path == "/tokenize" else reply | {"prompt": prompt})
+        self.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(reply), reply))
+
+    def _begin(self, prompt, chat, limit):
+        traffic, number = self.traffic, int(re.search(r"#(\d+)", prompt)[1])
+        written = prompt.partition(TURN)[2]
+        self.trace = trace = traffic.traces[number % len(traffic.traces)]
+        kept = len(written.rpartition(" This result does not")[0])
+        start = trace.answer if "</think>" in written else next(i for i, end in enumerate(trace.ends) if end > kept)
+        self.chat, self.seen, self.read, self.made = chat, visible(written), len(written) // 4 + 9, 0
+        self.rest = iter(trace.chunks[chat][start:][:limit])
+        self.timeline = traffic.timelines.get(number, deque()) if limit != 8 else deque()  # 8 is a probe
+        if written:
+            traffic.resumes += 1
+            for leg in [leg for leg in traffic.phases[number % PHASES] if leg.timeline is self.timeline]:
+                leg.timeline = deque()
+            self.timeline.clear()
+        self.transport.write(_HEAD + (_framed(_event(_choice(chat, "assistant", "role"), chat)) if chat else b""))
+        self.phase = traffic.phases[number % PHASES]
+        self.phase.add(self)
+
+    def step(self):
+        if self.paused:
+            return
+        if chunk := next(self.rest, None):
+            self.made += 1
+            if chunk[1]:
+                self.timeline.append((self.seen + 1, perf_counter()))
+                self.seen += chunk[1]
+            self.traffic.chunks += bool(chunk[0])
+            self.transport.write(chunk[0])
+            return
+        usage = {"prompt_tokens": self.read, "completion_tokens": self.made, "total_tokens": self.read + self.made}
+        last = _event(_choice(self.chat, "", finish=self.trace.finish), self.chat) + _event([], self.chat, usage=usage)
+        self.transport.write(_framed(last + b"data: [DONE]\n\n") + b"0\r\n\r\n")
+        self.phase.discard(self)
+
+
+class _Client(asyncio.Protocol):
+    def __init__(self, traffic, body, timeline, leave_after):
+        self.traffic, self.body, self.timeline, self.leave_after = traffic, body, timeline, leave_after
+        self.over = asyncio.get_running_loop().create_future()
+        self.data, self.seen = b"", 0
+
+    def connection_made(self, transport):
+        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+        transport.write(head + b"Content-Length: %d\r\n\r\n%b" % (len(self.body), self.body))
+
+    def connection_lost(self, _):
+        self._end(False)
+
+    def _end(self, whole):
+        if not self.over.done():
+            self.over.set_result(whole)
+
+    def data_received(self, data):
+        now = perf_counter()
+        *lines, self.data = (self.data + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: {"):
+                for choice in msgspec.json.decode(line[6:]).get("choices", ()):
+                    delta = choice["delta"]
+                    self.seen += visible(
+                        delta.get("reasoning") or delta.get("reasoning_content") or delta.get("content") or ""
+                    )
+            elif line.startswith(b"data: [DONE]") or (self.leave_after and self.seen > self.leave_after):
+                self._end(True)
+            elif line.startswith(b"HTTP/1.1") and b" 200" not in line:
+                self._end(False)
+        while self.timeline and self.timeline[0][0] <= self.seen:
+            self.traffic.delays.append(now - self.timeline.popleft()[1])
