@@ -22,7 +22,7 @@ from time import perf_counter
 
 import numpy as np
 import psutil
-from traffic import Traffic
+from traffic import KEY, Traffic
 
 STREAMS, RATE, WARM_UP = 256, 30, 5
 
@@ -55,6 +55,7 @@ async def proxy(name, traffic):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     env = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"}
+    env["LITELLM_MASTER_KEY"] = KEY
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("wb") as log:
         words = map(str, command(name, f"http://127.0.0.1:{traffic.port}", port, Path(folder)))
         process = psutil.Popen(list(words), stdout=log, stderr=subprocess.STDOUT, env=env)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import re
+import secrets
 from collections import deque
 from pathlib import Path
 from time import perf_counter
@@ -12,6 +13,7 @@ import msgspec
 
 TRACES = Path(__file__).parents[1] / "results" / "live-tune" / "base.jsonl"
 TURN = "<|im_start|>assistant\n"
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM does not start without one
 PHASES = 16  # streams are spread over the interval between two tokens
 _TOKEN = re.compile(r"</?think>|<\|\w+\|>| ?[A-Za-z]+| ?\S|\s")
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -187,6 +189,7 @@ class _Client(asyncio.Protocol):
 
     def connection_made(self, transport):
         head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+        head += f"Authorization: Bearer {KEY}\r\n".encode()
         transport.write(head + b"Content-Length: %d\r\n\r\n%b" % (len(self.body), self.body))
 
     def connection_lost(self, _):

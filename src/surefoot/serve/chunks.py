@@ -7,6 +7,8 @@ import msgspec
 from surefoot.serve.faults import Broken
 
 THOUGHT_FIELDS = ("reasoning", "reasoning_content", "thinking")
+COMMENT = ord(":")
+"""The first byte of a payload that only keeps the connection alive."""
 _NO_FINISH = ("abort", "error", "load", "unload")
 
 

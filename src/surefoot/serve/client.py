@@ -1,7 +1,7 @@
 """The connection to a client: headers go out with the first bytes, and a slow reader holds its upstream back."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ WISH = "X-Surefoot"
 STATUS = "X-Surefoot-Status"
 REASON = "X-Surefoot-Reason"
 ID = "X-Surefoot-Id"
+_LITTLE = 1 << 14
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "transfer-encoding")
 ) | {"upgrade", "content-length"}
@@ -37,6 +38,7 @@ class Client:
         """Whether the body is an upstream's, to which nothing can be added."""
         self.pending: list[bytes] = []
         self._starting = asyncio.Lock()
+        self._direct: asyncio.Transport | None = None
         self._said: dict[str, str] = {}
         if closing:
             self.response.force_close()
@@ -52,21 +54,34 @@ class Client:
             self.response.headers.extend(passed_on(headers))
             self.response.content_length = length
 
+    def flush_now(self) -> bool:
+        """The usual case of `flush`, done cheaply: a little to send, and room for it. Returns whether it applied."""
+        transport, data = self._direct, b"".join(self.pending)
+        if (
+            transport is None
+            or transport.is_closing()
+            or transport.get_write_buffer_size()
+            or not 0 < len(data) < _LITTLE
+        ):
+            return False
+        self.pending.clear()
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
     async def flush(self) -> None:
         """Send what is pending. Raises ConnectionError if the client has left, or reads nothing for too long."""
-        if not self.response.prepared or self._starting.locked():
-            await self.start()
-        if not self.pending:
-            return
-        data = b"".join(self.pending)
-        self.pending.clear()
-        transport = self.request.transport
-        if transport is None or (len(data) < 1 << 14 and not transport.get_write_buffer_size()):
-            await self.response.write(data)  # this can't fill the buffer, so it needs no timer
-            return
+        await self.start()
+        if self.pending:
+            data = b"".join(self.pending)
+            self.pending.clear()
+            await self._in_time(self.response.write(data))
+            if self.response.headers.get("Transfer-Encoding") == "chunked":  # and now the headers have surely gone
+                self._direct = self.request.transport
+
+    async def _in_time(self, writing: Awaitable[None]) -> None:
         try:
             async with asyncio.timeout(self._timeout):
-                await self.response.write(data)
+                await writing
         except TimeoutError as error:
             self.abort()
             raise ConnectionAbortedError from error
@@ -80,12 +95,7 @@ class Client:
 
     async def finish(self) -> None:
         await self.flush()
-        try:
-            async with asyncio.timeout(self._timeout):
-                await self.response.write_eof()
-        except TimeoutError as error:
-            self.abort()
-            raise ConnectionAbortedError from error
+        await self._in_time(self.response.write_eof())
 
     async def send(self, status: int, data: bytes, headers: Mapping[str, str]) -> None:
         """A whole reply."""

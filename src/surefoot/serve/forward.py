@@ -53,7 +53,8 @@ async def _pass_back(leg: Leg, client: Client, account: Account, tap: Tap | None
                 tap.feed(data)
             if data.endswith(b"data: [DONE]\n\n"):  # a client may hang up the moment that it has this
                 account.result = "ok"
-            await client.flush()
+            if not client.flush_now():
+                await client.flush()
     except Broken:
         if account.result != "ok":
             raise

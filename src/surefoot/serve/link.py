@@ -11,6 +11,7 @@ import msgspec
 from yarl import URL
 
 from surefoot.serve.faults import Broken, Refused, Unreachable
+from surefoot.serve.listener import Listener, Take
 
 Headers = Mapping[str, str]
 
@@ -76,7 +77,7 @@ class Link:
         """Called every so often, which costs far less than a timer for each chunk."""
         now = monotonic()
         for leg in list(self.legs):
-            if leg.since and now - leg.since > (leg.patience if self.up else min(leg.patience, DOWN_SECONDS)):
+            if leg.silence(now) > (leg.patience if self.up else min(leg.patience, DOWN_SECONDS)):
                 leg.expire()
 
 
@@ -86,9 +87,9 @@ class Leg:
     def __init__(self, link: Link, patience: float | None = None) -> None:
         self._link = link
         self.patience = patience or link.timeout
-        self.since = 0.0
-        """When the current wait for the upstream began, or 0 if there is none."""
+        self._since = 0.0  # when the current wait for the upstream began, or 0 if there is none
         self.closed = False
+        self._listener: Listener | None = None
         self._opening: asyncio.Timeout | None = None
         self.response: aiohttp.ClientResponse
 
@@ -97,7 +98,7 @@ class Leg:
     ) -> None:
         link = self._link
         link.legs.add(self)
-        self.since = monotonic()
+        self._since = monotonic()
         try:
             async with asyncio.timeout(None) as self._opening:
                 self.response = await (session or link.fresh).request(
@@ -109,7 +110,7 @@ class Leg:
         except (TimeoutError, aiohttp.ClientError, OSError) as error:
             raise _broken(error) from error
         finally:
-            self._opening, self.since = None, 0.0
+            self._opening, self._since = None, 0.0
 
     async def check(self) -> None:
         if self.response.status != 200:
@@ -117,13 +118,28 @@ class Leg:
 
     async def read(self) -> bytes:
         """What has come, as soon as anything has. Empty at the end."""
-        self.since = monotonic()
+        self._since = monotonic()
         try:
             return await self.response.content.readany()
         except (TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise _broken(error) from error
         finally:
-            self.since = 0.0
+            self._since = 0.0
+
+    async def listen(self, take: Take) -> None:
+        """Give `take` the body as it comes, for as long as it wants and perhaps no longer than one piece."""
+        content, transport = self.response.content, self.response.connection and self.response.connection.transport
+        if data := self.unread():
+            take(data)
+        elif not transport or transport.is_closing() or content.is_eof() or content.exception():
+            take(await self.read())
+        else:
+            self._listener = self._listener or Listener(transport, content)
+            self._since = monotonic()
+            try:
+                await self._listener.listen(take)
+            finally:
+                self._since = 0.0
 
     async def read_all(self, limit: int) -> bytes:
         whole = bytearray()
@@ -138,12 +154,18 @@ class Leg:
         content = self.response.content
         return b"" if self.closed or content.exception() else content.read_nowait()
 
+    def silence(self, now: float) -> float:
+        """For how long the upstream has been waited for."""
+        return self._since and now - max(self._since, self._listener.heard if self._listener else 0)
+
     def expire(self) -> None:
-        self.since = 0.0
+        self._since = 0.0
         if self._opening:
             self._opening.reschedule(0)
         else:
             self.response.content.set_exception(TimeoutError())
+        if self._listener:
+            self._listener.wake()
 
     def close(self) -> None:
         self.closed = True

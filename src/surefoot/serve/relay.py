@@ -50,8 +50,7 @@ async def relay(job: Job, place: Place, account: Account, keep_text: bool) -> No
 
 
 async def _run_all(strands: list[Strand]) -> None:
-    if len(strands) == 1:
-        return await strands[0].run()
+    """Even one gets a task of its own, or each chunk would wake every caller up to the server's."""
     try:
         async with asyncio.TaskGroup() as group:
             for strand in strands:

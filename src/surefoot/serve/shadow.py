@@ -13,7 +13,6 @@ from surefoot.serve import chunks
 from surefoot.serve.account import Account, Choice
 from surefoot.serve.ask import MOST_CHOICES, Ask
 from surefoot.serve.faults import Broken
-from surefoot.serve.incoming import COMMENT
 from surefoot.serve.tally import guess
 from surefoot.serve.transcript import MAX_OUTPUT
 from surefoot.text.thinking import TAGS, left_open
@@ -53,7 +52,7 @@ class Tap:
         try:
             if self._lines:
                 for payload in self._lines.feed(data):
-                    if payload[0] != COMMENT:
+                    if payload[0] != chunks.COMMENT:
                         self._take(payload)
             elif self._whole is not None:
                 self._whole += data

@@ -3,8 +3,6 @@
 import asyncio
 from time import monotonic
 
-import msgspec
-
 from surefoot.control.controller import BaseController
 from surefoot.control.events import Question, Steer
 from surefoot.serve import chunks
@@ -12,7 +10,7 @@ from surefoot.serve.ask import Body
 from surefoot.serve.dialects.base import Order, Written
 from surefoot.serve.faults import Broken, Refused, Unsteerable
 from surefoot.serve.footing import Footing, Job
-from surefoot.serve.incoming import COMMENT, Incoming
+from surefoot.serve.incoming import Incoming
 from surefoot.serve.tally import Tally, guess
 from surefoot.serve.transcript import Transcript
 from surefoot.serve.wires import Ending
@@ -22,7 +20,6 @@ PAUSES = (0.1, 0.5, 2.0)
 """Seconds before each further try at a reply that has begun, once every replica has failed it."""
 MOST_CUTS = 32
 _ROOM_AFTER_A_CUT = 16  # tokens of window
-_USAGE_SECONDS = 5.0  # for the figures that follow a finish
 _LEAVE_SECONDS = 0.02  # for an engine to see that a leg has left its slot
 
 
@@ -68,7 +65,7 @@ class Strand:
             self._drop(*self._open)
 
     async def _send(self, order: Order) -> Incoming:
-        incoming = Incoming(self.footing.dialect.leg(), order)
+        incoming = Incoming(self.footing.dialect.leg(), order, self._job, self.transcript, self._hear)
         self._open.append(incoming)
         self.footing.replica.payoff.sent(incoming)
         try:
@@ -86,63 +83,22 @@ class Strand:
 
     async def _follow(self, incoming: Incoming) -> Incoming | None:
         """Read a leg until the choice ends, or until the next leg is open."""
-        client, wire, transcript = self._job.client, self._job.wire, self.transcript
-        leg, lines, backlog, first = incoming.leg, incoming.lines, incoming.backlog, incoming.order.first
-        if first:
-            client.head(200, leg.response.headers)
-        # Until something has to change, the client gets the upstream's own bytes.
-        verbatim = first and wire.streams and self._job.ask.n == 1 and not wire.greeted
-        heard, finish, stops = False, None, self._job.ask.stops
-        last: Body = {}
-        try:
-            while not (stops and transcript.stop):
-                if not backlog:
-                    if client.pending:
-                        await client.flush()
-                    if lines.done:
-                        break
-                    backlog += lines.feed(await leg.read())
-                    continue
-                payload = backlog.popleft()
-                if payload[0] == COMMENT:
-                    wire.comment(payload)
-                    continue
-                delta = chunks.read(payload)
-                if not heard:
-                    heard = self._hear(incoming, payload, delta)
-                if delta.finish is not None:
-                    later = msgspec.json.decode(payload)
-                    last |= {name: value for name, value in later.items() if value or name not in last}
-                    if finish := finish or delta.finish:
-                        leg.patience = min(leg.patience, _USAGE_SECONDS)
-                    transcript.drain(transcript.take(delta, None))
-                    continue
-                waiting = transcript.take(delta, payload if verbatim else None)
-                if waiting and (following := await self._settle(incoming, waiting)):
-                    return following
-        except Broken:
-            if not finish:
-                raise
+        if incoming.order.first:
+            self._job.client.head(200, incoming.leg.response.headers)
+        while waiting := await incoming.follow():
+            if following := await self._settle(incoming, waiting):
+                return following
         self._drop(incoming)
-        if not (finish or transcript.stop):
-            raise Broken("broke off its reply")
-        self.footing.probes.parses |= transcript.filing == "field"
-        await self._end(finish or "stop", last, incoming.order)
+        self.footing.probes.parses |= self.transcript.filing == "field"
+        await self._end(incoming.finish or "stop", incoming.last, incoming.order)
         return None
 
-    def _hear(self, incoming: Incoming, payload: bytes, delta: chunks.Delta) -> bool:
-        """Take note of the chunks up to a leg's first token. Returns whether this is that."""
-        first = incoming.order.first
-        if first:
-            self._job.wire.learn(payload)
-        if not (delta.thought or delta.content or delta.tool_calls or delta.finish):
-            return False
-        wait = self.footing.replica.payoff.heard(incoming, resumed=not first)
-        if first:
+    def _hear(self, incoming: Incoming) -> None:
+        wait = self.footing.replica.payoff.heard(incoming, resumed=not incoming.order.first)
+        if incoming.order.first:
             self._first_token = monotonic()
         else:
             self.waits.append(wait)
-        return True
 
     async def _settle(self, incoming: Incoming, waiting: Steer | Question | None) -> Incoming | None:
         """Respond to the Controller until it has nothing more to ask, or a cut has been made."""
