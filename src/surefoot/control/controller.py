@@ -63,7 +63,9 @@ class BaseController:
         if self._flowing and "<" not in text and self._sentences.push_plain(text):
             self._held, self._skip = self._held[self._skip :] + text, 0
             if not text or text[-1].isspace():
-                return self._advance([])
+                events: list[Event] = []
+                self._release(self._safe(), events)
+                return events
             text, self._held = self._held, ""
             self._released += len(text)
             return [Text(text, "thinking")]

@@ -1,6 +1,7 @@
 """Handle a reply's data as the network delivers it. Waking a task for each chunk would cost as much as steering it."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from time import monotonic
 
@@ -9,9 +10,12 @@ import aiohttp
 Take = Callable[[bytes], bool]
 """Is given some of the body, and returns whether it wants more."""
 
+# No tail of an event is hexadecimal, so what starts like this and has the length that it states is one HTTP chunk.
+_CHUNK = re.compile(rb'([0-9A-Fa-f]{1,4})\r\n(?=data: \{|\{")').match
+
 
 class Listener(asyncio.Protocol):
-    """Stands between a connection that is used only once and aiohttp, which still does all of the parsing."""
+    """Stands between a connection that is used only once and aiohttp, which parses all but the usual case."""
 
     def __init__(self, transport: asyncio.Transport, content: aiohttp.StreamReader) -> None:
         inner = transport.get_protocol()
@@ -36,19 +40,24 @@ class Listener(asyncio.Protocol):
         self._take = None
 
     def data_received(self, data: bytes) -> None:
-        self._inner.data_received(data)
         self.heard = monotonic()
         take, content = self._take, self._content
         if take is None or self._woken.done():
+            self._inner.data_received(data)
             return
         try:
-            wanted = content.exception() is None
-            while wanted and (data := content.read_nowait()):
-                wanted = take(data)
+            if (head := _CHUNK(data)) and int(head[1], 16) == len(data) - head.end() - 2:
+                wanted = take(data[head.end() : -2])  # aiohttp's parser stays between two chunks, as it would be
+            else:
+                self._inner.data_received(data)
+                wanted = content.exception() is None
+                while wanted and (data := content.read_nowait()):
+                    wanted = take(data)
+                wanted = wanted and not content.is_eof()
         except Exception as error:
             self.wake(error)
             return
-        if not wanted or content.is_eof():
+        if not wanted:
             self.wake()
 
     def eof_received(self) -> bool | None:

@@ -1,6 +1,7 @@
 """Run the proxy until it is told to stop, in this process or in several that share one socket."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import signal
@@ -96,6 +97,7 @@ async def _work(settings: Settings, listener: socket.socket, folder: str | None 
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
         async with proxy:
+            gc.freeze()  # or each full collection would walk every module, while all streams wait
             await stop.wait()
     finally:
         for handled in filter(None, (*_STOPS, _RELOAD, _HURRY)):
