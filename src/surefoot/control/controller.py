@@ -61,14 +61,12 @@ class BaseController:
         if self._closed:
             raise SurefootError("This Controller is closed: make a new one for each request.")
         if self._flowing and "<" not in text and self._sentences.push_plain(text):
-            self._held, self._skip = self._held[self._skip :] + text, 0
-            if not text or text[-1].isspace():
-                events: list[Event] = []
-                self._release(self._safe(), events)
-                return events
-            text, self._held = self._held, ""
-            self._released += len(text)
-            return [Text(text, "thinking")]
+            if self._held:
+                text, self._skip = self._held[self._skip :] + text, 0
+            words = text.rstrip()
+            self._held = text[len(words) :]
+            self._released += len(words)
+            return [Text(words, "thinking")] if words else []
         self._queue.extend(self._splitter.feed(text))
         return self.decline() if self._proposal else self._advance([])
 

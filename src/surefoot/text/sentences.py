@@ -7,6 +7,7 @@ MAX_SENTENCE = 2000
 """Characters after which a sentence is cut wherever it stands, and any formula in it given up."""
 
 _MARK = re.compile(r"[.?!\n$`~\\。？！]")
+_MAY_END = re.compile(r"[.?!\n。？！]").search
 _STOPS = ".?!"
 _CLOSERS = "\"')]*_”’"
 _CONTINUES = "=+/<>,;:^×÷·≈≠≤≥)]"
@@ -59,6 +60,7 @@ class Sentences:
         self._depth = 0
         self._newlines = 0 if self._begun else 2  # since the last visible character
         self._closed = False
+        self._quiet = True  # nothing in the unscanned text can end a sentence
 
     def push(self, text: str) -> None:
         if self._at:
@@ -67,14 +69,16 @@ class Sentences:
             self._scan -= self._at
             self._at = 0
         self._text += text
+        self._quiet = False
 
     def push_plain(self, text: str) -> bool:
-        """A shortcut for the usual piece: take it if no sentence can end in it, before it, or be cut for length."""
-        length = len(self._text)
-        if self._scan != length or self._at or length + len(text) >= MAX_SENTENCE or _MARK.search(text):
+        """A shortcut for the usual piece: take it if no sentence can end in it, before it, or be cut for length.
+
+        It is not scanned until the next `pull`, and only its trailing whitespace can lie beyond a sentence's end.
+        """
+        if not self._quiet or _MAY_END(text) or len(self._text) - self._at + len(text) >= MAX_SENTENCE:
             return False
         self._text += text
-        self._scan += len(text)
         return True
 
     def close(self) -> None:
@@ -112,7 +116,7 @@ class Sentences:
                 try:
                     end = self._read_mark(mark[0], self._scan)
                 except _Wait:
-                    return None
+                    break
                 if end is None:
                     continue
                 sentence = self._cut(end, whole=not self._closer)
@@ -122,9 +126,10 @@ class Sentences:
                 sentence = self._cut(len(text), whole=not self._closer and text.rstrip(_CLOSERS + " ")[-1:] in _STOPS)
             else:
                 self._scan = len(text)
-                return None
+                break
             if sentence:
                 return sentence
+        self._quiet = not _MAY_END(text, self._scan)
         return None
 
     def _peek(self, at: int) -> str:
