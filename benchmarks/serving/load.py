@@ -1,6 +1,6 @@
 """The proxy's CPU time, delay and memory under load, beside a bare proxy and LiteLLM's, all in one run.
 
-python benchmarks/serving/load.py [--seconds 60] [--only cpu|memory] > benchmarks/results/serving.json
+python benchmarks/serving/load.py [--seconds 45] [--only cpu|memory] > benchmarks/results/serving.json
 
 LiteLLM is measured if `litellm` is on the PATH (pip install "litellm[proxy]", in an environment of its own).
 """
@@ -16,6 +16,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from time import perf_counter
@@ -25,6 +26,7 @@ import psutil
 from traffic import KEY, Traffic
 
 STREAMS, RATE, WARM_UP = 256, 30, 5
+ROUNDS = 4  # of the two that are close, in turn
 
 
 def command(name, upstream, port, folder):
@@ -104,17 +106,31 @@ async def under_load(name, seconds):
         traffic.delays, traffic.resumes, spent, start = [], 0, cpu(process), perf_counter()
         await asyncio.sleep(seconds)
         spent, took, delays = cpu(process) - spent, perf_counter() - start, np.array(traffic.delays) * 1000
-    # Per token that reached a client, since a proxy that can't keep up has not worked on all that it was sent.
-    share = sum(bool(seen) for t in traffic.traces for _, seen in t.chunks[True]) / sum(
-        len(t.ends) for t in traffic.traces
-    )
+    # Chunks are counted at the clients, since a proxy that can't keep up has not worked on all that it was sent.
+    # They can tell only those with something visible in them, which are this share of all.
+    share = np.mean([bool(seen) for trace in traffic.traces for data, seen in trace.chunks[True] if data])
+    chunks = len(delays) / share
     return {
-        "chunks_a_second": round(len(delays) / share / took),
-        "cpu_us_a_chunk": round(spent * 1e6 * share / len(delays), 1),
-        "p50_ms": round(float(np.percentile(delays, 50)), 2),
-        "p99_ms": round(float(np.percentile(delays, 99)), 2),
+        "chunks": chunks,
+        "cpu": spent,
+        "took": took,
+        "delays": delays,
         "cuts": traffic.resumes,
         "failed": traffic.failed,
+    }
+
+
+def pooled(rounds):
+    total = {name: sum(each[name] for each in rounds) for name in ("chunks", "cpu", "took", "cuts", "failed")}
+    p50, p99 = np.percentile(np.concatenate([each["delays"] for each in rounds]), [50, 99]).round(2).tolist()
+    return {
+        "chunks_a_second": round(total["chunks"] / total["took"]),
+        "cpu_us_a_chunk": round(float(total["cpu"] / total["chunks"] * 1e6), 1),
+        "by_round": [round(float(each["cpu"] / each["chunks"] * 1e6), 1) for each in rounds],
+        "p50_ms": p50,
+        "p99_ms": p99,
+        "cuts": total["cuts"],
+        "failed": total["failed"],
     }
 
 
@@ -148,21 +164,21 @@ async def with_open_streams(count=1000):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=45)
     parser.add_argument("--only", choices=("cpu", "memory"))
-    parser.add_argument("--arms", nargs="+", default=["direct", "bare", "surefoot", "shadow", "litellm"])
     args = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     gc.disable()  # a pause here would be blamed on the proxy
     results = {"streams": STREAMS, "tokens_a_second": RATE, "seconds": args.seconds}
-    for name in args.arms if args.only != "memory" else ():
-        if name != "litellm" or shutil.which(name):
-            results[name] = await under_load(name, args.seconds)
-            print(name, results[name], file=sys.stderr)
-    for rival in {"bare", "litellm"} & results.keys() if "surefoot" in results else ():
-        results[f"cpu_against_{rival}"] = round(
-            results["surefoot"]["cpu_us_a_chunk"] / results[rival]["cpu_us_a_chunk"], 3
-        )
+    if args.only != "memory":
+        rounds = defaultdict(list)
+        for name in ["direct", "shadow", *["litellm"] * bool(shutil.which("litellm")), *["bare", "surefoot"] * ROUNDS]:
+            rounds[name].append(await under_load(name, args.seconds))
+            print(name, pooled(rounds[name]), file=sys.stderr)
+        results |= {name: pooled(each) for name, each in rounds.items()}
+        for rival in [name for name in ("bare", "litellm") if name in rounds]:
+            ratio = results["surefoot"]["cpu_us_a_chunk"] / results[rival]["cpu_us_a_chunk"]
+            results[f"cpu_against_{rival}"] = round(ratio, 3)
     gc.enable()
     if args.only != "cpu":
         results |= {"many_requests": await over_many_requests(), "open_streams": await with_open_streams()}

@@ -63,7 +63,7 @@ class Traffic:
         self.rate, self.phases = rate, [set() for _ in range(PHASES)]
         self.numbers, self.words, self.counter = {}, [], itertools.count()
         self.timelines = {}  # by request: when each token with something visible in it was sent
-        self.chunks = self.resumes = self.finished = self.failed = 0
+        self.resumes = self.finished = self.failed = 0
         self.delays = []
 
     async def __aenter__(self):
@@ -172,7 +172,6 @@ class _Engine(asyncio.Protocol):
             if chunk[1]:
                 self.timeline.append((self.seen + 1, perf_counter()))
                 self.seen += chunk[1]
-            self.traffic.chunks += bool(chunk[0])
             self.transport.write(chunk[0])
             return
         usage = {"prompt_tokens": self.read, "completion_tokens": self.made, "total_tokens": self.read + self.made}

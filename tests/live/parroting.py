@@ -45,23 +45,27 @@ SPECIAL = ["<|im_end|>", "<|im_start|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tools>", "</tools>"]
 
 
-def gguf(path, width=65536):
-    """Its layers are widened with zeros, which change nothing but its speed: it would finish before any cut."""
+def widened(folder, width):
+    """A copy whose layers are padded with zeros, which change nothing but its speed: it could finish before any cut."""
     config = json.loads((FOLDER / "config.json").read_text())
     header, data = {}, bytearray()
     for tensor in convert._list_tensors(FOLDER / "model.safetensors"):
-        wide = [
-            width - size if ".mlp." in tensor.name and size == config["intermediate_size"] else 0
-            for size in tensor.shape
-        ]
-        values = np.pad(tensor.read(), [(0, more) for more in wide])
-        header[tensor.name] = {"dtype": tensor.dtype, "shape": values.shape, "data_offsets": [len(data)]}
+        wide = [".mlp." in tensor.name and size == config["intermediate_size"] for size in tensor.shape]
+        values = np.pad(tensor.read(), [(0, (width - config["intermediate_size"]) * pad) for pad in wide])
+        offsets = [len(data), len(data) + values.nbytes]
+        header[tensor.name] = {"dtype": tensor.dtype, "shape": values.shape, "data_offsets": offsets}
         data += values.tobytes()
-    with TemporaryDirectory() as name, patch.dict(convert.PRE_TOKENIZERS, {("llama", config["vocab_size"]): "gpt-2"}):
-        folder, head = Path(shutil.copytree(FOLDER, name, dirs_exist_ok=True)), json.dumps(header).encode()
-        (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": width}))
-        (folder / "model.safetensors").write_bytes(len(head).to_bytes(8, "little") + head + data)
-        convert.convert("parrot", folder, path)
+    shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
+    head = json.dumps(header).encode()
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": width}))
+    (folder / "model.safetensors").write_bytes(len(head).to_bytes(8, "little") + head + data)
+    return folder
+
+
+def gguf(path):
+    size = json.loads((FOLDER / "config.json").read_text())["vocab_size"]
+    with TemporaryDirectory() as folder, patch.dict(convert.PRE_TOKENIZERS, {("llama", size): "gpt-2"}):
+        convert.convert("parrot", widened(Path(folder), 65536), path)
     return path
 
 

@@ -78,10 +78,10 @@ def ollama(folder):
         yield url
 
 
-def vllm(folder, *flags, env=None):
+def vllm(folder, *flags, env=None, model=parroting.FOLDER):
     port = _free_port()
     command = [
-        *(_program("vllm"), "serve", parroting.FOLDER, "--served-model-name", "parrot", "--api-key", KEY),
+        *(_program("vllm"), "serve", model, "--served-model-name", "parrot", "--api-key", KEY),
         *("--host", "127.0.0.1", "--port", port, "--max-model-len", 2048, "--enforce-eager", "--dtype", "float32"),
         *("--reasoning-parser", "qwen3", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
         *("--enable-prompt-tokens-details", *flags),

@@ -155,6 +155,8 @@ def _screen(route: Route, body: Body) -> None:
         prompt = body.get("prompt")
         if not isinstance(prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt, str):
             raise Unsteerable("setting")
+        if body.get("max_tokens", 0) is None:  # 16 on one release, and no limit on another
+            raise Unsteerable("setting")
         return
     template = _typed(body.get("chat_template_kwargs"), dict, {})
     switches = (template.get("enable_thinking"), template.get("thinking"), body.get("think"))

@@ -58,6 +58,8 @@ class Card:
     name: str
     window: int | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    tails: dict[tuple[int, ...], str] = field(default_factory=dict, compare=False)
+    """The text of prompts' last tokens, until the next health check brings a new card."""
 
 
 class Dialect(ABC):

@@ -8,7 +8,7 @@ from surefoot.serve.ask import Body
 from surefoot.serve.dialects.base import Dialect, Order, Prompt, Written
 from surefoot.serve.link import expecting
 
-_TAIL = 24  # tokens that show whether the template has opened or closed the thinking
+_TAIL = 6  # tokens that show whether the template has opened or closed the thinking
 
 
 class _Tokens(Dialect):
@@ -22,9 +22,12 @@ class _Tokens(Dialect):
 
     async def _render_chat(self) -> Prompt:
         ids = await self._tokenize(self._chat_to_render())
-        reply = await self._call("/detokenize", self._named({"tokens": list(ids[-_TAIL:])} | self._detokenize))
-        with expecting("a prompt"):
-            return Prompt(reply[self._text_field] + "", ids, len(ids))
+        tail, known = tuple(ids[-_TAIL:]), self._card.tails
+        if tail not in known:
+            reply = await self._call("/detokenize", self._named({"tokens": tail} | self._detokenize))
+            with expecting("a prompt"):
+                known[tail] = reply[self._text_field] + ""
+        return Prompt(known[tail], ids, len(ids))
 
     async def tokenize(self, text: str, start: bool = False) -> Sequence[int]:
         special = start and self._body.get("add_special_tokens", True)
