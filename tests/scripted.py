@@ -24,6 +24,8 @@ class Scripted:
         self.caches = True
         self.reads_only = None  # the prompt count to report, for a server that silently drops the start
         self.bytewise = False
+        self.adapters = ()
+        self.reserved = 0  # tokens of the listed window that a request can't have
         self.requests, self.prompts = [], []
         self.open = 0
         self._cache = []
@@ -120,9 +122,11 @@ class Scripted:
 
         match request.path:
             case "/v1/models":
-                return {
-                    "data": [{"id": name, "owned_by": self.kind, "max_model_len": self.window} for name in self.models]
-                }
+                cards = [{"id": name, "max_model_len": self.window} for name in self.models]
+                cards += [{"id": name, "parent": self.models[0], "max_model_len": None} for name in self.adapters]
+                return {"data": [card | {"owned_by": self.kind} for card in cards]}
+            case "/server_info" if self.reserved:
+                return {"max_req_input_len": self.window - self.reserved - 6}
             case "/tokenize":
                 bos = "<|bos|>" if "prompt" in body and body.get("add_special_tokens", True) else ""
                 return {"tokens": self._ids(bos + body["prompt"] if "prompt" in body else self._render(body))}
@@ -134,7 +138,7 @@ class Scripted:
                 prompt = body["prompt"]
                 prompt = "<|bos|>" + prompt if isinstance(prompt, str) else self._text(prompt)
                 limit = body.get("max_tokens", 16)
-                if len(tokens(prompt)) + limit > self.window or body["top_k"] == 0:
+                if len(tokens(prompt)) + limit > self.window - self.reserved or body["top_k"] == 0:
                     return web.json_response({"object": "error", "message": "out of range"}, status=400)
                 return await self._stream(request, prompt, limit, not body.get("skip_special_tokens", True), lines)
         return None

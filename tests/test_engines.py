@@ -55,6 +55,20 @@ async def test_sampling_settings_reach_every_leg(kind):
     assert [(body["temperature"], body["top_p"], body["seed"]) for body in sent] == [(0.3, 0.5, 7)] * 2
 
 
+@pytest.mark.parametrize(("kind", "name"), [("vllm", "maths"), ("sglang", "toy:maths")])
+async def test_a_lora_adapter_is_asked_for_by_the_name_that_selects_it(kind, name):
+    async with Scripted(kind, [OUTPUT, "19"]) as server:
+        server.adapters = ("maths",)
+        await asolve("?", engine=server.url, model="maths")
+    assert [body["model"] for body in server.completions] == [name] * 2
+
+
+async def test_sglang_is_asked_for_no_more_than_it_has_room_for():
+    async with Scripted("sglang", [OUTPUT, "19"], window=4096) as server:
+        server.reserved = 8
+        assert (await asolve("?", engine=server.url)).answer == "19"
+
+
 async def test_llama_cpp_requests_keep_to_a_free_slot_of_their_own():
     async with Scripted("llama.cpp", [OUTPUT, OUTPUT, "19"]) as server, connect(server.url) as engine:
         await asyncio.gather(asolve("first", engine=engine), asolve("second", engine=engine))
@@ -182,5 +196,6 @@ async def test_sglang_requests_and_replies_use_only_what_its_source_declares():
         assert set(body) <= declared.get(models.get(path), set())
     assert set(server.completions[0]["stream_options"]) <= declared["StreamOptions"]
     assert "tokens" in declared["TokenizeResponse"] and "text" in declared["DetokenizeResponse"]
-    assert {"owned_by", "max_model_len"} <= declared["ModelCard"]
+    assert {"owned_by", "max_model_len", "parent"} <= declared["ModelCard"]
+    assert '"max_req_input_len":' in (source.parent / "managers" / "scheduler.py").read_text("utf-8")
     assert {"prompt_tokens", "completion_tokens", "prompt_tokens_details"} <= declared["UsageInfo"]

@@ -1,11 +1,14 @@
 """vLLM and SGLang, which share the OpenAI completions route and differ in how they render a chat."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, ClassVar
 
 from surefoot.engines.base import Engine, Finish, Messages, Piece, Sampling
 from surefoot.engines.http import Http
+from surefoot.errors import EngineError
+
+_PROMPT_MARGIN = 6  # tokens by which SGLang's longest prompt falls short of its longest request
 
 
 class _Completions(Engine):
@@ -13,8 +16,11 @@ class _Completions(Engine):
     _detokenize_field: str
     _completion_options: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, http: Http, model: str, window: int | None) -> None:
-        self._http, self.model, self.window = http, model, window
+    def __init__(self, http: Http, model: str, window: int | None, parent: str | None = None) -> None:
+        self._http, self.model, self.window, self._parent = http, model, window, parent
+
+    def _requested(self) -> str:
+        return self.model
 
     async def _tokenize(self, **what: Any) -> list[int]:
         reply = await self._http.call("/tokenize", {"model": self.model, **what})
@@ -34,7 +40,7 @@ class _Completions(Engine):
 
     async def complete(self, prompt: str, sampling: Sampling, slot: int | None = None) -> AsyncGenerator[Piece, None]:
         body = {
-            "model": self.model,
+            "model": self._requested(),
             # As ids: the rendered text has its BOS already, and SGLang can't be told not to add another.
             "prompt": await self._tokenize(prompt=prompt, add_special_tokens=False),
             "stream": True,
@@ -78,3 +84,13 @@ class SGLang(_Completions):
     cache_advice = "Start it without --disable-radix-cache, and with --enable-cache-report to have hits reported."
     _detokenize_field = "text"
     _detokenize_options: ClassVar[dict[str, Any]] = {"skip_special_tokens": False}
+
+    def _requested(self) -> str:
+        # It lists a LoRA adapter by its own name, but answers to that with the base model.
+        return f"{self._parent}:{self.model}" if self._parent else self.model
+
+    async def narrow_window(self) -> None:
+        """A small KV cache or speculative decoding leaves less than it lists, and it refuses a limit beyond that."""
+        with suppress(EngineError), self._http.expecting("its settings"):
+            most = (await self._http.find("/server_info"))["max_req_input_len"] + _PROMPT_MARGIN
+            self.window = min(self.window or most, most)

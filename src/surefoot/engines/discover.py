@@ -31,7 +31,11 @@ async def _identify(http: Http, model: str | None, notify: Callable[[str], None]
         if owner in owners:
             name = _choose(http, list(cards), model)
             parent = cards.get(cards[name].get("parent"), {})  # a LoRA adapter's card has no length of its own
-            return adapter(http, name, cards[name].get("max_model_len") or parent.get("max_model_len"))
+            window = cards[name].get("max_model_len") or parent.get("max_model_len")
+            served = adapter(http, name, window, parent.get("id"))
+            if isinstance(served, SGLang):
+                await served.narrow_window()
+            return served
     if isinstance(props := await http.find("/props"), dict) and "default_generation_settings" in props:
         if props.get("role") == "router":
             raise EngineError(f"The llama.cpp server at {http.name} is a router: start one with a single model (-m).")
