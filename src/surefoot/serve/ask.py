@@ -39,10 +39,12 @@ _UNSAFE = {
         thinking_token_budget thinking_budget_tokens reasoning_budget_tokens reasoning_control
         return_token_ids return_tokens return_prompt_text return_prompt_token_ids return_hidden_states
         return_routed_experts return_meta_info response_fields verbose _debug_render_only
+        return_cached_tokens_details return_spec_tokens_details return_input_ids_in_sglext return_output_ids_in_sglext
         kv_transfer_params ec_transfer_params input_ids session_params custom_logit_processor bootstrap_room
     """,
 }
 _REASONS = {name: reason for reason, names in _UNSAFE.items() for name in names.split()}
+_ZERO_COUNTS = ("prompt_logprobs", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
 _NEEDED = ("include_reasoning", "stream_reasoning", "add_generation_prompt", "cache_prompt")
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|</s>")
 _MARKERS = (TAGS.opener, *TAGS.closers, HARMONY.opener, HARMONY.ending)
@@ -91,7 +93,8 @@ class Ask:
     """The client's, without the stop strings that the proxy applies."""
     stream: bool
     wants_usage: bool
-    limit: int | None
+    limits: dict[str, int]
+    """By field, since no engine reads them all."""
     stops: tuple[str, ...]
     n: int
     tools: bool
@@ -108,8 +111,8 @@ class Ask:
         _screen(route, body)
         native = route == "ollama"
         options = _typed(body.get("options"), dict, {}) if native else body
-        limits = [options.get("num_predict")] if native else [body.get(name) for name in LIMIT_FIELDS]
-        limit = _typed(next((limit for limit in limits if limit is not None), None), int, -1)
+        names = ("num_predict",) if native else LIMIT_FIELDS
+        limits = {name: _typed(options[name], int, -1) for name in names if options.get(name) is not None}
         n = _typed(body.get("n", body.get("n_cmpl")), int, 1)
         stops, kept = _stops(options.get("stop"))
         if stops:
@@ -124,7 +127,7 @@ class Ask:
             or any(body.get(name) not in (None, "") for name in ("format", "json_schema", "structured_outputs"))
             or (tools and body.get("tool_choice") not in (None, "auto", "none"))
         )
-        if limit == 0 or not 1 <= n <= MOST_CHOICES or body.get("best_of") not in (None, n):
+        if 0 in limits.values() or not 1 <= n <= MOST_CHOICES or body.get("best_of") not in (None, n):
             raise Unsteerable("setting")
         if constrained and route == "completion":
             raise Unsteerable("schema")
@@ -132,8 +135,8 @@ class Ask:
         streaming = _typed(body.get("stream_options"), dict, {})
         if streaming.get("continuous_usage_stats") or (streaming and not stream):
             raise Unsteerable("setting")
-        usage, limit = bool(streaming.get("include_usage")), limit if limit > 0 else None
-        return cls(route, path, query and f"?{query}", body, stream, usage, limit, stops, n, tools, constrained)
+        usage = bool(streaming.get("include_usage"))
+        return cls(route, path, query and f"?{query}", body, stream, usage, limits, stops, n, tools, constrained)
 
 
 def _typed(value: Any, kind: type, default: Any) -> Any:
@@ -147,9 +150,11 @@ def _screen(route: Route, body: Body) -> None:
     if body.get("logprobs") is not None and body["logprobs"] is not False:  # on the completions route, 0 asks for some
         raise Unsteerable("logprobs")
     for name, value in body.items():
-        if value and name in _REASONS:
+        if name in _REASONS and (value or (value is not None and name in _ZERO_COUNTS)):
             raise Unsteerable(_REASONS[name])
     if any(body.get(name) is False for name in _NEEDED):
+        raise Unsteerable("setting")
+    if _typed(body.get("custom_params"), dict, {}).get("thinking_budget") is not None:
         raise Unsteerable("setting")
     if route == "completion":
         prompt = body.get("prompt")
@@ -161,8 +166,11 @@ def _screen(route: Route, body: Body) -> None:
     template = _typed(body.get("chat_template_kwargs"), dict, {})
     switches = (template.get("enable_thinking"), template.get("thinking"), body.get("think"))
     efforts = (body.get("reasoning_effort"), _typed(body.get("reasoning"), dict, {}).get("effort"))
-    if any(switch is False for switch in switches) or "none" in efforts:
+    disabled = isinstance(thinking := body.get("thinking"), dict) and thinking.get("type") == "disabled"
+    if disabled or any(switch is False for switch in switches) or "none" in efforts or "off" in efforts:
         raise Unsteerable("thinking_off")
+    if template.get("force_nonempty_content"):  # the parser makes an answer of all the thought that it has seen
+        raise Unsteerable("setting")
     messages = body.get("messages")
     if not messages:
         raise Unsteerable("setting")

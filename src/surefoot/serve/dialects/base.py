@@ -91,7 +91,13 @@ class Dialect(ABC):
 
     @property
     def limit(self) -> int | None:
-        return self._ask.limit or (self.completion_limit if self._ask.route == "completion" else None)
+        given = self._ask.limits
+        limit = next((given[name] for name in self._limit_fields() if name in given), -1)
+        return limit if limit > 0 else self.completion_limit if self._ask.route == "completion" else None
+
+    def _limit_fields(self) -> tuple[str, ...]:
+        """Those that the engine reads on this route. The first that is given counts."""
+        return LIMIT_FIELDS
 
     def first(self) -> Order:
         """The client's own request, for one choice, as a stream."""

@@ -27,6 +27,9 @@ class Ollama(Dialect):
     def _native(self) -> bool:
         return self._ask.route == "ollama"
 
+    def _limit_fields(self) -> tuple[str, ...]:
+        return ("num_predict",) if self._native else ("max_tokens",)
+
     async def _render_chat(self) -> Prompt:
         # A release without this field would answer the chat, so it is allowed one token.
         short = {"options": self._options() | {"num_predict": 1}} if self._native else {"max_tokens": 1}
@@ -84,6 +87,6 @@ class Ollama(Dialect):
         if self._native:
             return self._body.get("format")
         wanted = self._body.get("response_format") or {}
-        if wanted.get("type") == "json_object":
+        if str(wanted.get("type")).strip().lower() == "json_object":
             return "json"
         return schema.get("schema") if isinstance(schema := wanted.get("json_schema"), dict) else None

@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 from surefoot.serve.ask import Body
 from surefoot.serve.dialects.base import Dialect, Order, Prompt, Written
 from surefoot.serve.link import expecting
+from surefoot.text.thinking import HARMONY, TAGS
 
 _TAIL = 6  # tokens that show whether the template has opened or closed the thinking
+_HARMONY_TURN = "<|start|>assistant"
 
 
 class _Tokens(Dialect):
@@ -16,6 +18,9 @@ class _Tokens(Dialect):
     _overlap: ClassVar[float]
     _detokenize: ClassVar[Body] = {}
     _text_field: ClassVar[str]
+
+    def _limit_fields(self) -> tuple[str, ...]:
+        return ("max_completion_tokens", "max_tokens") if self._ask.route == "chat" else ("max_tokens",)
 
     def _chat_to_render(self) -> Body:
         return self._body
@@ -75,6 +80,18 @@ class Vllm(_Tokens):
             "chat_template_kwargs": switch | (body.get("chat_template_kwargs") or {}) | extra,
         }
 
+    async def _render_chat(self) -> Prompt:
+        prompt = await super()._render_chat()
+        if not prompt.text.endswith(_HARMONY_TURN):
+            return prompt
+        # For gpt-oss, /tokenize uses the chat template and the chat route does not. Only that can tell its prompt.
+        body = self._again(1, stream=False, stream_options=None, return_token_ids=True)
+        reply = await self._call(self._ask.path, body)
+        self.probe_tokens += 1
+        with expecting("a prompt"):
+            ids = array("i", reply["prompt_token_ids"])
+        return Prompt(prompt.text, ids, len(ids))
+
     def resume(self, prompt: Prompt, written: Written, limit: int | None) -> Order | None:
         if self._ask.route == "completion":
             return self._completion(prompt, written, limit)
@@ -105,7 +122,9 @@ class SGLang(_Tokens):
     _text_field = "text"
 
     def _chat_to_render(self) -> Body:
-        return {name: value for name, value in self._body.items() if name not in ("stream", "stream_options")}
+        # The chat route ignores add_generation_prompt, and /tokenize would render in another way for it.
+        dropped = ("stream", "stream_options", "add_generation_prompt")
+        return {name: value for name, value in self._body.items() if name not in dropped}
 
     def uses_chat_route(self) -> bool:
         return self._ask.route == "chat"
@@ -126,4 +145,8 @@ class SGLang(_Tokens):
         # Not on the completions route, which has other sampling defaults than a chat.
         body = self._again(limit, chat=False, messages=self._body["messages"], input_ids=self._ids(prompt, written))
         body |= {"separate_reasoning": False, "skip_special_tokens": False}
+        if any(closer in written.opening + written.text for closer in (*TAGS.closers, *HARMONY.closers)):
+            # With --enable-strict-thinking, a leg that is taken to begin in a thought may not end before it closes one.
+            body.pop("thinking", None)
+            body["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
         return Order(self._ask.path, body, raw=True, overlap=self._overlap)
