@@ -182,6 +182,19 @@ async def test_a_dead_replicas_thought_is_resumed_on_another(kind):
         assert check(await proxy.ask(surefoot="paper"))
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_failed_health_check_moves_a_silent_request_only_if_there_is_a_better_place(replicas, monkeypatch):
+    monkeypatch.setattr("surefoot.serve.link.DOWN_SECONDS", 0.1)
+    upstreams = [Upstream() for _ in range(replicas)]
+    async with serving(*upstreams, check_seconds=0.05) as proxy:
+        for upstream in upstreams:
+            upstream.pause = 1.5
+        asked = asyncio.create_task(proxy.ask(stream=True, surefoot="paper", max_tokens=FIRST + 5))
+        await until(lambda: any(upstream.legs for upstream in upstreams))
+        next(upstream for upstream in upstreams if upstream.legs).broken["/v1/models"] = 503
+        assert (await asked).finishes == ["length"] and [len(upstream.legs) for upstream in upstreams] == [1] * replicas
+
+
 @pytest.mark.parametrize("path", ["/tokenize", "/detokenize", "/v1/completions"])
 @pytest.mark.parametrize("status", [404, 500])
 async def test_a_route_that_steering_needs_is_broken(path, status):

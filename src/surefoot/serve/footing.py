@@ -57,8 +57,8 @@ class Footing:
         self.replica.load -= 1
 
     @property
-    def has_alternative(self) -> bool:
-        return any(place[0] not in (*self.failed, self.replica) for place in self._job.places)
+    def alternatives(self) -> list[Replica]:
+        return [replica for replica, _ in self._job.places if replica not in (*self.failed, self.replica)]
 
     def move(self) -> None:
         """Give up on this replica. If all have failed, one of them gets another try."""
@@ -72,7 +72,7 @@ class Footing:
             try:
                 return await self.establish()
             except Broken as fault:
-                if self.has_alternative and not (isinstance(fault, Refused) and fault.lasting):
+                if self.alternatives and not (isinstance(fault, Refused) and fault.lasting):
                     self.move()
                 elif fault.status == 504:  # forwarding it would only double the wait
                     raise

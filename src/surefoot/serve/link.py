@@ -1,7 +1,7 @@
 """HTTP to one upstream. Every wait has a deadline, and every fault becomes a `Broken`."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from time import monotonic
 from typing import Any
@@ -17,7 +17,7 @@ Headers = Mapping[str, str]
 
 CONNECT_SECONDS = 5.0
 DOWN_SECONDS = 10.0
-"""The silence that a leg is allowed once its replica fails its health checks."""
+"""The silence that a leg is allowed once its replica fails its health checks, if it has somewhere else to go."""
 _MAX_REPLY = 64 << 20
 _MAX_REFUSAL = 1 << 20
 _BUFFER = 32 << 10  # what is read ahead for a slow client
@@ -77,7 +77,9 @@ class Link:
         """Called every so often, which costs far less than a timer for each chunk."""
         now = monotonic()
         for leg in list(self.legs):
-            if leg.silence(now) > (leg.patience if self.up else min(leg.patience, DOWN_SECONDS)):
+            silence = leg.silence(now)
+            # A replica may fail a check only because it is busy, which is no reason to fail its requests.
+            if silence > leg.patience or (silence > DOWN_SECONDS and not self.up and leg.can_move()):
                 leg.expire()
 
 
@@ -89,6 +91,7 @@ class Leg:
         self.patience = patience or link.timeout
         self._since = 0.0  # when the current wait for the upstream began, or 0 if there is none
         self.closed = False
+        self.can_move: Callable[[], bool] = lambda: False
         self._listener: Listener | None = None
         self._opening: asyncio.Timeout | None = None
         self.response: aiohttp.ClientResponse

@@ -66,6 +66,7 @@ class Strand:
 
     async def _send(self, order: Order) -> Incoming:
         incoming = Incoming(self.footing.dialect.leg(), order, self._job, self.transcript, self._hear)
+        incoming.leg.can_move = self._can_move
         self._open.append(incoming)
         self.footing.replica.payoff.sent(incoming)
         try:
@@ -162,18 +163,21 @@ class Strand:
         if footing.filing not in (None, transcript.filing) and self._job.ask.structured:
             raise _Declined(self._job.ask.structured)
         await dialect.locate()
+        written = transcript.written(steer)
+        draft = self._resume(written, 0)  # these two are asked first, so that a busy engine gets no tokenizing to do
+        if draft is None:
+            raise _Declined(self._job.ask.structured)
+        if not footing.replica.payoff.pays(steer.decision.action, monotonic() - self._first_token, draft.queues):
+            raise _Declined("busy")
         injected = await footing.probes.count(dialect, steer.text) or guess(steer.text)
         pieces = transcript.pieces - transcript.holds(steer) + injected
-        written, tokens = await self.tally.measure(dialect, transcript.written(steer), pieces)
+        written, tokens = await self.tally.measure(dialect, written, pieces)
         if dialect.limit is not None and tokens >= dialect.limit:
             raise _Declined("limit")
         if not await self._fits(written, tokens):
             raise _Declined("window")
         order = self._resume(written, tokens)
-        if order is None:
-            raise _Declined(self._job.ask.structured)
-        if not footing.replica.payoff.pays(steer.decision.action, monotonic() - self._first_token, order.queues):
-            raise _Declined("busy")
+        assert order
         return order, written, tokens, injected
 
     async def _fits(self, written: Written, tokens: int) -> bool:
@@ -186,13 +190,20 @@ class Strand:
         dialect = self.footing.dialect
         return dialect.resume(self.footing.prompt, written, None if dialect.limit is None else dialect.limit - tokens)
 
+    def _resumable(self) -> bool:
+        """No engine's parser or grammar can be started in the middle of an answer."""
+        return not (self.transcript.begun and self._job.ask.structured and not self.transcript.in_thought)
+
+    def _can_move(self) -> bool:
+        return self._resumable() and any(replica.link.up for replica in self.footing.alternatives)
+
     async def _give_way(self, fault: Broken) -> None:
         """Choose where to try again, or raise the fault."""
         footing, transcript = self.footing, self.transcript
         lasting = isinstance(fault, Refused) and fault.lasting
-        if transcript.begun and self._job.ask.structured and not transcript.in_thought:
-            raise fault  # no engine's parser or grammar can be started in the middle of an answer
-        if not footing.has_alternative or (lasting and not transcript.begun):
+        if not self._resumable():
+            raise fault
+        if not footing.alternatives or (lasting and not transcript.begun):
             # A client that has had no text can try again for itself, and a replica that stalls gets no second wait.
             if not transcript.begun or lasting or fault.status == 504 or (pause := next(self._pauses, None)) is None:
                 raise fault
