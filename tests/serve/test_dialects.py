@@ -162,3 +162,15 @@ async def test_the_sglang_dialect_uses_only_what_its_source_declares():
     assert set(SGLang.blank_message) <= declared["ChatMessage"] & declared["DeltaMessage"]
     for choice in ("ChatCompletionResponseChoice", "ChatCompletionResponseStreamChoice", "CompletionResponseChoice"):
         assert {*SGLang.blank_choice, SGLang.stop_field, "finish_reason"} <= declared[choice]
+
+
+async def test_sglang_adapters_usage_and_headers_that_ask_for_ids():
+    upstream = Upstream("sglang", models=["toy", "toy:tuned"])
+    describe, listed = upstream._describe, [{"id": "toy", "owned_by": "sglang"}, {"id": "tuned", "parent": "toy"}]
+    upstream._describe = lambda path, body: {"data": listed} if path == "/v1/models" else describe(path, body)
+    async with serving(upstream) as proxy:
+        got = await proxy.ask(model="toy:tuned")
+        assert got.report["steered"] and got.usages[0]["reasoning_tokens"] > 80
+        assert [leg.body["model"] for leg in upstream.legs] == ["toy:tuned"] * 2
+        upstream.pause = 0
+        assert (await proxy.ask(headers={"X-Sglext-Return-Output-Ids": "1"})).said == ("forwarded", "setting")

@@ -71,6 +71,8 @@ class Dispatch:
             if not self._places:
                 raise Unsteerable("model")
             steering = self._steering(body, wished)
+            if any(name.lower().startswith("x-sglext-return-") for name in request.headers):
+                raise Unsteerable("setting")
             ask = Ask.of(route, request.path, request.rel_url.raw_query_string, body)
             await self._steer(ask, steering, data)
         except Unsteerable as why:

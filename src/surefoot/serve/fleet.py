@@ -88,8 +88,9 @@ class Replica:
         if "vllm" in owners:
             await find("/health")  # its models are still listed when its engine has died
             return Vllm, cards
-        if "sglang" in owners:
-            return SGLang, cards
+        if "sglang" in owners:  # which lists a LoRA adapter by its own name, but applies it under this one
+            tuned = {f"{entry['parent']}:{name}": name for name, entry in listed.items() if entry.get("parent")}
+            return SGLang, cards | {name: Card(name, cards[short].window) for name, short in tuned.items()}
         if isinstance(props := await find("/props"), dict) and "default_generation_settings" in props:
             if props.get("role") == "router":
                 return None, cards

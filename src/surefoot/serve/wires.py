@@ -169,6 +169,8 @@ class Chat(Wire):
             usage["total_tokens"] = first.prompt + generated
             if thinking := sum(ending.thinking or 0 for ending in endings):
                 usage["completion_tokens_details"] = {"reasoning_tokens": thinking}
+            if name := self.dialect.thinking_in_usage:
+                usage[name] = thinking
             figures = {name: figures[name] for name in ("system_fingerprint",) if name in figures} | {"usage": usage}
             if self.dialect.has_timings:
                 figures["timings"] = _timings("prompt", first.prompt, first.waited)

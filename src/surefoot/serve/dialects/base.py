@@ -75,6 +75,8 @@ class Dialect(ABC):
     """Whether its parser drops the whitespace between the thought and the answer."""
     completion_limit: ClassVar[int | None] = None
     stop_field: ClassVar[str | None] = None
+    thinking_in_usage: ClassVar[str | None] = None
+    """A field of its own for the thought's tokens."""
     blank_delta: ClassVar[Body] = {}
     blank_message: ClassVar[Body] = {"content": ""}
     blank_choice: ClassVar[Body] = {}

@@ -10,6 +10,7 @@ from surefoot.serve.link import expecting
 from surefoot.text.thinking import HARMONY, TAGS
 
 _TAIL = 6  # tokens that show whether the template has opened or closed the thinking
+_MOST_TAILS = 1024
 _HARMONY_TURN = "<|start|>assistant"
 
 
@@ -28,11 +29,13 @@ class _Tokens(Dialect):
     async def _render_chat(self) -> Prompt:
         ids = await self._tokenize(self._chat_to_render())
         tail, known = tuple(ids[-_TAIL:]), self._card.tails
-        if tail not in known:
+        if (text := known.get(tail)) is None:
             reply = await self._call("/detokenize", self._named({"tokens": tail} | self._detokenize))
             with expecting("a prompt"):
-                known[tail] = reply[self._text_field] + ""
-        return Prompt(known[tail], ids, len(ids))
+                text = reply[self._text_field] + ""
+            if len(known) < _MOST_TAILS:
+                known[tail] = text
+        return Prompt(text, ids, len(ids))
 
     async def tokenize(self, text: str, start: bool = False) -> Sequence[int]:
         special = start and self._body.get("add_special_tokens", True)
@@ -115,6 +118,7 @@ class Vllm(_Tokens):
 class SGLang(_Tokens):
     name = "SGLang"
     stop_field = "matched_stop"
+    thinking_in_usage = "reasoning_tokens"
     blank_message: ClassVar[Body] = dict.fromkeys(("content", "reasoning_content", "tool_calls"))
     blank_choice: ClassVar[Body] = dict.fromkeys(("logprobs", "matched_stop"))
     _overlap = 0.1  # its headers come with the first token, which may need the old leg's place
