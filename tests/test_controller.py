@@ -282,3 +282,9 @@ def test_released_text_is_final_and_offsets_hold_after_cuts(output, rng, preset,
             events += steered.accept()
     text = text_of(events + (last := steered.close()))
     assert all(text[event.start : event.end] == event.sentence for event in only(Decision | Candidate, events + last))
+
+
+@pytest.mark.parametrize("options", [{"shadow": True}, {"can_cut": False}])
+def test_whitespace_is_not_held_where_nothing_can_be_cut(options):
+    watch = controller(**options)
+    assert [text_of(watch.feed(piece)) for piece in ("<think>So", " ", "4 and ")] == ["<think>So", " ", "4 and "]

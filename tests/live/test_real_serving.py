@@ -7,7 +7,7 @@ import openai
 import pytest
 import servers
 from harness import serving
-from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, QUESTION, TOOL
+from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, QUESTION, TOOL
 from parts import RECHECK, SOLUTION
 
 from surefoot.presets import SIGNAL
@@ -158,3 +158,32 @@ async def test_more_requests_than_the_engine_has_room_for(proxy):
     replies = await asyncio.gather(*(chat(proxy, True) for _ in range(10)))
     assert {reply.choices[0].message.content.strip() for reply, _ in replies} == {ANSWER}
     assert any(report["steered"] for _, report in replies)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llamacpp", ("-np", 2, "--chat-template-file")),
+        ("llamacpp", ("-np", 2, "--reasoning-format", "none", "--chat-template-file")),
+        ("vllm", ("--reasoning-parser", "deepseek_r1", "--chat-template")),
+    ],
+    ids=["llamacpp", "llamacpp-inline", "vllm"],
+)
+async def test_a_template_that_opens_the_thought(name, flags, tmp_path, monkeypatch):
+    """As those of QwQ and the R1 distills do."""
+    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 30)
+    template = (FOLDER / "chat_template.jinja").read_text().replace("assistant\\n' }}", "assistant\\n<think>\\n' }}")
+    (tmp_path / "opens.jinja").write_text(template)
+    with getattr(servers, name)(tmp_path, *flags, tmp_path / "opens.jinja") as url:
+        async with serving(url, model="parrot") as proxy, proxy.openai(servers.KEY) as proxy.client:
+            for preset, expected in THOUGHTS.items():
+                (base, _), (reply, report) = [await chat(proxy, True, each) for each in ("off", preset)]
+                before, after = ((thought(r.choices[0]), r.choices[0].message.content) for r in (base, reply))
+                assert after == tuple(text.replace(SOLUTION + RECHECK + CHECK, expected) for text in before) != before
+                assert (
+                    reply.usage.total_tokens == TOTALS[preset]
+                    and report["tokens"]["prompt"] == base.usage.prompt_tokens
+                )
+            if "none" not in flags:
+                reply, _ = await chat(proxy, False, tools=[TOOL])
+                assert thought(reply.choices[0]) == THOUGHTS["paper"] and reply.choices[0].message.tool_calls

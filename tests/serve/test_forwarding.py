@@ -31,6 +31,8 @@ def eager(*args, **options):
         ("setting", "vllm", {"min_tokens": 5}),
         ("setting", "vllm", {"n": "2"}),
         ("setting", "vllm", {"user": "\ud800"}),
+        ("setting", "sglang", {"separate_reasoning": False}),
+        ("setting", "llama.cpp", {"reasoning_format": "none"}),
         ("stop", "vllm", {"stop": "</think>"}),
         ("tools", "ollama", {"tools": TOOLS}),
     ],
@@ -126,6 +128,16 @@ async def test_a_body_that_is_too_big_or_too_slow_is_not_waited_for():
         assert b" 408 " in await raw(proxy, head + b"Content-Length: 99\r\n\r\n{")
 
 
+async def test_a_connection_that_says_nothing_is_closed(monkeypatch):
+    monkeypatch.setattr("surefoot.serve.app.IDLE_SECONDS", 0.1)
+    upstream = Upstream()
+    upstream.delay = 0.005
+    async with serving(upstream) as proxy:
+        with pytest.raises((asyncio.IncompleteReadError, ConnectionError)):
+            await raw(proxy, b"POST /v1/chat")
+        assert (await proxy.ask()).status == 200
+
+
 async def test_a_request_cannot_choose_its_upstream():
     async with Upstream() as elsewhere, serving(upstream := eager()) as proxy:
         host = elsewhere.url.removeprefix("http://")
@@ -145,7 +157,9 @@ async def test_the_clients_key_goes_upstream_and_into_no_log():
                 await client.chat.completions.create(**proxy.body())
         await raw(proxy, b"GET /x?key=sk-query HTTP/1.1\r\nHost: x\r\n\r\n")
         await raw(proxy, b"GET / HTTP/1.1\r\nAuthorization : Bearer sk-broken\r\n\r\n")
+        await proxy.ask(surefoot="sk-misplaced")
         await proxy.logged("bad_http")
+        await proxy.logged(count=4)
         assert "sk-" not in proxy.log_file.read_text()
 
 

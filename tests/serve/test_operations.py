@@ -65,6 +65,16 @@ async def test_shadow_changes_nothing_and_estimates_the_saving(kind, path, field
     assert entry["shadow"] == {"requests": 2, "acted": 2, "tokens": 2 * len(tokens(LONG[""]))}
 
 
+async def test_the_estimate_tells_what_it_leaves_out_and_credits_no_reply_without_an_answer():
+    upstream = Upstream(texts=LONG)
+    upstream.pause = 0
+    async with serving(upstream, shadow=True) as proxy:
+        await asyncio.gather(proxy.ask(max_tokens=200), proxy.ask(logprobs=True), proxy.ask(surefoot="off"))
+        await proxy.logged(count=3)
+        (entry,) = (await proxy.get("/surefoot/savings")).chunks[0]["models"]
+    assert (entry["forwarded"], entry["estimated_saving"]) == (2, 0) and "leaves out 2 requests" in entry["summary"]
+
+
 async def test_a_control_group_measures_the_saving(monkeypatch):
     monkeypatch.setattr("surefoot.serve.dispatch.random", random.Random(0))
     monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 100)

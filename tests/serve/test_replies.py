@@ -126,6 +126,17 @@ async def test_a_closing_tag_in_pieces_and_a_stream_that_ends_like_one(rest, tho
             assert (got.thought.partition(SIGNAL)[2], got.content) == (thought, answer)
 
 
+@every_engine
+async def test_an_answer_after_an_empty_thought_is_never_taken_for_the_thought(kind):
+    """Where the template opens the thought, only a probe can tell what the first reply's content is."""
+    upstream = unhurried(kind, script(opener=""), opens="<think>\n")
+    answer, generate = f"{SOLUTION}{RECHECK} Yes.", upstream._continue
+    upstream._continue = lambda written: generate(written) if not upstream.legs else f"</think>{answer}"
+    async with serving(upstream) as proxy:
+        got = await proxy.ask(stream=True)
+    assert (got.content, got.thought, got.report["reason"]) == (answer, "", "no_thinking")
+
+
 async def test_a_recheck_that_comes_with_the_answer_is_late():
     async with serving(upstream := Upstream(fields=())) as proxy:
         await proxy.ask(max_tokens=20)

@@ -48,7 +48,7 @@ class Upstream:
         self.kind, self.texts, self.models, self.opens = kind, texts or script(), list(models), opens
         self.fields, self.window, self.key = fields, window, key
         self.faults = {}  # by question: (leg, position, what); a leg of None is every one
-        self.broken = {}  # by path: a status
+        self.broken = {}  # by path: a status, or "stalls"
         self.pause = 3.0  # just after a recheck, which leaves a proxy the time to cut
         self.delay = 0.0
         self.split = tokens
@@ -98,8 +98,12 @@ class Upstream:
     async def _handle(self, request):
         data = await request.read()
         self.requests.append((request.path_qs, data, request.headers))
+        if request.method == "OPTIONS":
+            return web.Response(headers={"Access-Control-Allow-Origin": "*"})
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "bad key"}, status=401)
+        if self.broken.get(request.path) == "stalls":
+            await asyncio.sleep(600)
         if request.path in self.broken:
             return web.json_response({"error": {"message": "not now"}}, status=self.broken[request.path])
         if request.path.startswith("/other") or request.headers.get("Content-Encoding"):
@@ -110,7 +114,11 @@ class Upstream:
         reply = self._describe(request.path, body)
         if reply is None and request.method == "POST":
             return await self._generate(request, body)
-        return web.Response(status=404) if reply is None else web.json_response(reply)
+        return (
+            web.Response(status=404)
+            if reply is None
+            else web.json_response(reply, headers={"Access-Control-Allow-Origin": "*"})
+        )
 
     def _describe(self, path, body):
         suffix = ":latest" * (self.kind == "ollama")
@@ -177,6 +185,8 @@ class Upstream:
         try:
             reply = _Reply(self, request, body, prompt, self._continue(written), limit)
             if not body.get("stream", request.path.startswith("/api/")):
+                if what == "invalid":
+                    return web.json_response({"error": {"message": "bad schema", "code": 400}}, status=400)
                 return web.json_response(reply.whole())
             return await self._stream(request, leg, reply, position, what)
         finally:
@@ -218,6 +228,8 @@ class Upstream:
                 await asyncio.sleep(600)
             case "rubbish":
                 await send("<html>")
+            case "invalid":
+                await send({"error": {"message": "bad schema", "code": 400}})
             case "error":
                 await send({"error": "out of memory" if self.kind == "ollama" else {"message": "out of memory"}})
                 await send("[DONE]")

@@ -52,6 +52,7 @@ class BaseController:
         self._released = 0
         self._in_thought = False
         self._flowing = False  # in mid-thought with nothing pending, so that most pieces can go straight through
+        self._may_cut = True
         self._closed = False
         self._proposal: Steer | None = None
         self._asking: Judging | None = None
@@ -63,7 +64,7 @@ class BaseController:
         if self._flowing and "<" not in text and self._sentences.push_plain(text):
             if self._held:
                 text, self._skip = self._held[self._skip :] + text, 0
-            words = text.rstrip()
+            words = text.rstrip() if self._may_cut else text
             self._held = text[len(words) :]
             self._released += len(words)
             return [Text(words, "thinking")] if words else []
@@ -123,7 +124,8 @@ class BaseController:
                 sentences.close()
                 self._in_thought = False
             elif self._in_thought:
-                self._release(self._safe(), events)
+                self._release(safe := self._safe(), events)
+                self._may_cut = safe is not None
                 self._flowing = not (self._replaces or self._splitter.holding)
                 break
             else:

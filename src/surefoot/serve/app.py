@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -27,6 +28,7 @@ BODY_SECONDS = 60.0
 """The silence that a client is allowed while it sends its request."""
 IDLE_SECONDS = 75.0  # longer than the 60 of most load balancers
 _LAST_WORD_SECONDS = 1.0
+_LONGEST_LINE = 64 << 10
 _MOST_ESTIMATES = 1024
 
 
@@ -40,6 +42,7 @@ class Proxy:
         self.journal = Journal(settings.record, lambda what: metrics.dropped.labels(what).inc(), log)
         self._requests: set[asyncio.Task[object]] = set()
         self._estimates: set[asyncio.Task[None]] = set()
+        self._spoken: set[int] = set()  # ids of the connections that have made a request
         self._estimating = asyncio.Lock()
         self._reload_now = asyncio.Event()
         self._draining = self._stopping = False
@@ -58,11 +61,13 @@ class Proxy:
             keepalive_timeout=IDLE_SECONDS,
             shutdown_timeout=_LAST_WORD_SECONDS,
             auto_decompress=False,
+            max_line_size=_LONGEST_LINE,
+            max_field_size=_LONGEST_LINE,
             access_log=None,
             logger=logger,
         )
-        self._background = [asyncio.create_task(work) for work in (self.fleet.watch(), self._reload())]
         await self._runner.setup()
+        self._background = list(map(asyncio.create_task, (self.fleet.watch(), self._reload(), self._close_silent())))
         await self.fleet.surveyed()
         replicas = self.fleet.replicas
         unknown = [name for name in self.settings.models if not any(name in replica.cards for replica in replicas)]
@@ -108,19 +113,32 @@ class Proxy:
                 self.metrics.reloads.labels("error" if error else "ok").inc()
                 self.journal.log("reload_failed" if error else "reloaded", model=model, error=error)
 
+    async def _close_silent(self) -> None:
+        """Older releases of aiohttp wait for ever for a connection's first request."""
+        silent: dict[int, Any] = {}
+        while server := self._runner.server:
+            await asyncio.sleep(IDLE_SECONDS)
+            connections = {id(connection): connection for connection in server.connections}
+            self._spoken &= connections.keys()
+            earlier, silent = silent, {number: connections[number] for number in connections.keys() - self._spoken}
+            for number in earlier.keys() & silent.keys():
+                silent[number].force_close()
+
     def _note_replica(self, replica: Replica) -> None:
         link, dialect = replica.link, replica.dialect
         self.metrics.up.labels(link.url).set(link.up)
         models = sorted({card.name for card in replica.cards.values()})
         self.journal.log("upstream", upstream=link.url, up=link.up, engine=dialect and dialect.name, models=models)
 
-    async def _health(self, _: web.Request) -> web.Response:
+    async def _health(self, request: web.Request) -> web.Response:
+        self._spoken.add(id(request.protocol))
         up = sum(replica.link.up for replica in self.fleet.replicas)
         status = "draining" if self._draining else "ok" if up else "no_upstream"
         body = {"status": status, "upstreams": len(self.fleet.replicas), "up": up}
         return web.json_response(body, status=200 if status == "ok" else 503)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        self._spoken.add(id(request.protocol))
         client = Client(request, self.settings.timeout, closing=self._draining)
         if request.path in ("/metrics", "/surefoot/savings") and self._admits(request):
             return await self._own_route(request.path)
@@ -160,7 +178,8 @@ class Proxy:
                 "bug", id=account.id, error=type(error).__name__, at=traceback.format_tb(error.__traceback__)
             )
             fault = Fault(500, "internal_error", "The proxy failed on this request.")
-        account.result, account.error = "error", str(fault)
+        account.result = "error"
+        account.error = fault.code if account.status == "refused" and fault.status < 500 else str(fault)  # it may quote
         account.reason = account.reason or fault.code
         client.say(account.status, account.reason)
         with suppress(TimeoutError):
@@ -178,7 +197,7 @@ class Proxy:
         request, limit = client.request, self.settings.max_body * (1 << 20)
         data = bytearray()
         try:
-            if not self._admits(request):
+            if not (self._admits(request) or client.preflight):
                 raise Fault(401, "invalid_api_key", "The API key is missing or wrong.")
             if ".." in request.path.split("/"):
                 raise Fault(400, "invalid_path", "A path can't hold '..'.")

@@ -45,7 +45,7 @@ _UNSAFE = {
 }
 _REASONS = {name: reason for reason, names in _UNSAFE.items() for name in names.split()}
 _ZERO_COUNTS = ("prompt_logprobs", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
-_NEEDED = ("include_reasoning", "stream_reasoning", "add_generation_prompt", "cache_prompt")
+_NEEDED = ("include_reasoning", "separate_reasoning", "stream_reasoning", "add_generation_prompt", "cache_prompt")
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|</s>")
 _MARKERS = (TAGS.opener, *TAGS.closers, HARMONY.opener, HARMONY.ending)
 
@@ -153,6 +153,8 @@ def _screen(route: Route, body: Body) -> None:
         if name in _REASONS and (value or (value is not None and name in _ZERO_COUNTS)):
             raise Unsteerable(_REASONS[name])
     if any(body.get(name) is False for name in _NEEDED):
+        raise Unsteerable("setting")
+    if body.get("reasoning_format") not in (None, "auto", "deepseek"):  # the probes don't tell where its thought goes
         raise Unsteerable("setting")
     if _typed(body.get("custom_params"), dict, {}).get("thinking_budget") is not None:
         raise Unsteerable("setting")

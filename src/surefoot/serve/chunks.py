@@ -59,7 +59,9 @@ def read(payload: bytes) -> Delta:
     except (ValueError, RecursionError) as error:
         raise Broken(_RUBBISH) from error
     if chunk.error:
-        raise Broken("failed in mid-reply", said=chunk.error)
+        # An engine may check a request only once its stream has begun, and give the status here.
+        code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
+        raise Broken("failed in mid-reply", code if type(code) is int and 400 <= code < 600 else 502, chunk.error)
     if chunk.choices:
         choice = chunk.choices[0]
         delta = choice.delta or choice.message or Delta(choice.text)

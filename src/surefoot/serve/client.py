@@ -43,6 +43,13 @@ class Client:
         if closing:
             self.response.force_close()
 
+    @property
+    def preflight(self) -> bool:
+        """Whether this is a browser asking if it may send a request, which it does without any key."""
+        request = self.request
+        asks = request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
+        return asks and not request.body_exists
+
     def say(self, status: str, reason: str | None = None) -> None:
         """Whether the request is steered, as far as is known when the headers go."""
         self._said = {STATUS: status, ID: self.id} | ({REASON: reason} if reason else {})

@@ -18,6 +18,7 @@ from surefoot.serve.faults import Broken, Unsteerable
 from surefoot.serve.fleet import Fleet, Place, Replica, least_loaded
 from surefoot.serve.footing import Job
 from surefoot.serve.forward import forward
+from surefoot.serve.link import Leg
 from surefoot.serve.models import Models
 from surefoot.serve.relay import relay
 from surefoot.serve.settings import Settings
@@ -26,6 +27,7 @@ from surefoot.serve.wires import WIRES
 
 _LISTS = {"/v1/models": ("data", "id"), "/api/tags": ("models", "name"), "/api/ps": ("models", "name")}
 _LIST_SECONDS = 10.0
+_FOR_BROWSERS = ("access-control-", "vary")
 
 
 class Dispatch:
@@ -41,7 +43,7 @@ class Dispatch:
         if settings.own_key:
             for name in ("Authorization", "X-Api-Key"):
                 self._headers.popall(name, None)
-            if settings.upstream_key:
+            if settings.upstream_key and not client.preflight:
                 self._headers["Authorization"] = f"Bearer {settings.upstream_key}"
 
     def _plain_headers(self) -> CIMultiDict[str]:
@@ -120,7 +122,7 @@ class Dispatch:
         await forward(self._client, replicas, self._headers, data, self._account, streams=streams, tap=tap)
 
     def _fallback(self) -> Replica:
-        """The first that is up, so that a route with state always meets the same one."""
+        """For a request that names no model: the first that is up, and speaks its kind of route."""
         native = self._client.ollama
 
         def rank(replica: Replica) -> tuple[bool, bool]:
@@ -134,10 +136,14 @@ class Dispatch:
         if path not in _LISTS or len(replicas) < 2:
             return False
         field, key = _LISTS[path]
+        headers = CIMultiDict({"Content-Type": "application/json"})
 
         async def listed(replica: Replica) -> dict[str, Body]:
             try:
-                reply = await replica.link.call(path, self._plain_headers(), seconds=_LIST_SECONDS)
+                leg = Leg(replica.link, _LIST_SECONDS)
+                reply = await leg.call(path, self._plain_headers())
+                said = leg.response.headers.items()
+                headers.update({name: value for name, value in said if name.lower().startswith(_FOR_BROWSERS)})
                 return {entry[key]: entry for entry in reply[field]}
             except (Broken, LookupError, TypeError):
                 return {}
@@ -147,7 +153,7 @@ class Dispatch:
             self._account.status, self._account.reason, self._account.result = "forwarded", "route", "ok"
             self._client.say("forwarded", "route")
             kind = {"object": "list"} if field == "data" else {}
-            await self._client.send_json(200, kind | {field: list(merged.values())})
+            await self._client.send(200, msgspec.json.encode(kind | {field: list(merged.values())}), headers)
         return bool(merged)
 
 

@@ -23,6 +23,11 @@ class Broken(Fault):
         super().__init__(status, "upstream_timeout" if status == 504 else "upstream_error", f"The upstream {what}.")
         self._said = said
 
+    @property
+    def lasting(self) -> bool:
+        """Whether asking again would get the same."""
+        return self.status < 500 and self.status not in (408, 429)
+
     def body(self, ollama: bool) -> dict[str, Any]:
         return {"error": self._said} if isinstance(self._said, str if ollama else dict) else super().body(ollama)
 
@@ -40,11 +45,6 @@ class Refused(Broken):
     def __init__(self, status: int, headers: Mapping[str, str], data: bytes) -> None:
         super().__init__(f"answered with status {status}", status)
         self.headers, self.data = headers, data
-
-    @property
-    def lasting(self) -> bool:
-        """Whether asking again would get the same."""
-        return self.status < 500 and self.status not in (408, 429)
 
 
 class Unsteerable(Exception):

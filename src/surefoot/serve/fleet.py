@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import PureWindowsPath
 from time import monotonic
 from typing import Any
@@ -33,7 +33,9 @@ class Replica:
         """By every name that a model answers to."""
         self.surveyed = 0.0
         self._probes: dict[str, Probes] = {}
-        self._surveying = asyncio.Lock()
+        self.locked = False
+        """Whether the health check lacks its key, so that only a client's request can show what it serves."""
+        self.borrowing: asyncio.Task[None] | None = None
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -50,26 +52,41 @@ class Replica:
     def probes(self, card: Card) -> Probes:
         return self._probes.setdefault(card.name, Probes())
 
-    async def survey(self, headers: Headers, unless_within: float = 0.0) -> None:
-        """The health check. A replica that wants a key is well, and is asked again with a client's."""
-        async with self._surveying:
-            if self.surveyed and monotonic() - self.surveyed < unless_within:
-                return
-            try:
-                dialect, cards = await self._identify(headers)
-            except Broken as fault:
-                self.link.up = isinstance(fault, Refused) and fault.status in _LOCKED
-                return
-            if not self.link.up or (dialect, cards) != (self.dialect, self.cards):  # it may have been upgraded
-                self._probes = {}
-            self.dialect, self.cards, self.surveyed, self.link.up = dialect, cards, monotonic(), True
+    async def survey(self, headers: Headers) -> None:
+        """The health check. A replica that wants a key is well."""
+        try:
+            self._learn(*await self._identify(headers, own=True))
+            self.locked = False
+        except Broken as fault:
+            self.locked = isinstance(fault, Refused) and fault.status in _LOCKED
+            self._probes = self._probes if self.link.up else {}
+            self.link.up = self.locked
 
-    async def _identify(self, headers: Headers) -> tuple[type[Dialect] | None, dict[str, Card]]:
+    def borrow(self, headers: Headers, unless_within: float) -> asyncio.Task[None] | None:
+        """A survey with a client's key, shared by all who ask meanwhile. Its failure says nothing of the replica."""
+
+        async def survey() -> None:
+            try:
+                with suppress(Broken):
+                    self._learn(*await self._identify(headers, own=False))
+            finally:
+                self.borrowing = None
+
+        if not self.borrowing and not (self.link.up and self.surveyed and monotonic() - self.surveyed < unless_within):
+            self.borrowing = asyncio.create_task(survey())
+        return self.borrowing
+
+    def _learn(self, dialect: type[Dialect] | None, cards: dict[str, Card]) -> None:
+        if not self.link.up or (dialect, cards) != (self.dialect, self.cards):  # it may have been upgraded
+            self._probes = {}
+        self.dialect, self.cards, self.surveyed, self.link.up = dialect, cards, monotonic(), True
+
+    async def _identify(self, headers: Headers, own: bool) -> tuple[type[Dialect] | None, dict[str, Card]]:
         async def find(path: str) -> Any:
             try:
                 return await self.link.call(path, headers, seconds=CHECK_PATIENCE)
             except Refused as refusal:
-                if not refusal.lasting or refusal.status in _LOCKED:
+                if not refusal.lasting or refusal.status in _LOCKED or not (own or refusal.status == 404):
                     raise
             except Broken as fault:
                 if not isinstance(fault.__cause__, ValueError):
@@ -119,6 +136,8 @@ class Fleet:
 
     async def close(self) -> None:
         for replica in self.replicas:
+            if replica.borrowing:
+                replica.borrowing.cancel()
             await replica.link.close()
 
     async def surveyed(self) -> None:
@@ -147,12 +166,17 @@ class Fleet:
 
     async def places(self, model: object, headers: Headers) -> list[Place]:
         """Where a model is served. Empty if nowhere."""
-        if not (found := self._serving(model)):
-            # One that is down is left to the health checks, unless there is no other.
-            replicas = [replica for replica in self.replicas if replica.link.up] or self.replicas
-            await asyncio.gather(*(replica.survey(headers, self._settings.check_seconds) for replica in replicas))
-            found = self._serving(model)
-        return found
+        found, seconds = self._serving(model), self._settings.check_seconds
+        well = [replica for replica in self.replicas if replica.link.up]
+        if any(replica.link.up for replica, _ in found):
+            for replica in well:
+                if replica.locked:
+                    replica.borrow(headers, seconds)
+            return found
+        # One that is down is left to the health checks, unless there is no other.
+        if surveys := [survey for replica in well or self.replicas if (survey := replica.borrow(headers, seconds))]:
+            await asyncio.wait(surveys)
+        return self._serving(model)
 
     def _serving(self, model: object) -> list[Place]:
         if isinstance(model, str) and (found := [(r, r.cards[model]) for r in self.replicas if model in r.cards]):
@@ -167,4 +191,4 @@ class Fleet:
 
 
 def least_loaded(places: list[Place], failed: Collection[Replica] = ()) -> Place:
-    return min(places, key=lambda place: (place[0] in failed, place[0].rank()))
+    return min(places, key=lambda place: (not place[0].link.up, place[0] in failed, place[0].rank()))

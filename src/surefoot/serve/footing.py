@@ -6,7 +6,7 @@ from surefoot.presets import Steering
 from surefoot.serve.ask import Ask
 from surefoot.serve.client import Client
 from surefoot.serve.dialects.base import Dialect, Prompt
-from surefoot.serve.faults import Broken, Refused, Unsteerable
+from surefoot.serve.faults import Broken, Unsteerable
 from surefoot.serve.fleet import Place, Replica, least_loaded
 from surefoot.serve.link import Headers
 from surefoot.serve.probes import Filing, Style
@@ -52,13 +52,16 @@ class Footing:
         self.probes = self.replica.probes(card)
         job = self._job
         self.dialect: Dialect = job.wire.dialect(self.replica.link, card, job.ask, job.headers, self._index)
+        self.dialect.can_move = lambda: bool(self.alternatives)
 
     def release(self) -> None:
         self.replica.load -= 1
 
     @property
     def alternatives(self) -> list[Replica]:
-        return [replica for replica, _ in self._job.places if replica not in (*self.failed, self.replica)]
+        """The other replicas that are up, and have not failed this choice."""
+        tried = (*self.failed, self.replica)
+        return [replica for replica, _ in self._job.places if replica.link.up and replica not in tried]
 
     def move(self) -> None:
         """Give up on this replica. If all have failed, one of them gets another try."""
@@ -72,7 +75,7 @@ class Footing:
             try:
                 return await self.establish()
             except Broken as fault:
-                if self.alternatives and not (isinstance(fault, Refused) and fault.lasting):
+                if self.alternatives and not fault.lasting:
                     self.move()
                 elif fault.status == 504:  # forwarding it would only double the wait
                     raise
@@ -81,6 +84,8 @@ class Footing:
 
     async def establish(self) -> None:
         ask, dialect = self._job.ask, self.dialect
+        if not self.style and ask.route != "completion" and self.probes.resting:
+            raise Unsteerable("no_thinking")
         self._prompt = prompt = self._prompt or await dialect.render()
         if left_closed(prompt.text):
             raise Unsteerable("thinking_off")

@@ -24,6 +24,10 @@ _BUFFER = 32 << 10  # what is read ahead for a slow client
 _LATE = "did not answer in time"
 
 
+def never() -> bool:
+    return False
+
+
 def _session(reuse: bool) -> aiohttp.ClientSession:
     # Idle connections are let go before uvicorn and llama.cpp drop them, which both do after 5 seconds.
     keeping: dict[str, Any] = {"keepalive_timeout": 2} if reuse else {"force_close": True}
@@ -49,29 +53,21 @@ class Link:
         await self.fresh.close()
         await self._reused.close()
 
-    async def call(self, path: str, headers: Headers, body: Any = None, seconds: float | None = None) -> Any:
+    async def call(
+        self,
+        path: str,
+        headers: Headers,
+        body: Any = None,
+        seconds: float | None = None,
+        can_move: Callable[[], bool] = never,
+    ) -> Any:
         """GET, or POST `body`, on a route that changes nothing. Returns the JSON reply, or None if it is empty."""
         try:
-            return await self._call(self._reused, path, headers, body, seconds)
+            return await Leg(self, seconds, can_move).call(path, headers, body, self._reused)
         except Broken as fault:
             if not isinstance(fault.__cause__, aiohttp.ClientError) or isinstance(fault, Unreachable):
                 raise
-        return await self._call(self.fresh, path, headers, body, seconds)  # the server may have dropped the other
-
-    async def _call(
-        self, session: aiohttp.ClientSession, path: str, headers: Headers, body: Any, seconds: float | None
-    ) -> Any:
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        leg = Leg(self, seconds)
-        try:
-            await leg.open(method, path, headers, data, session)
-            await leg.check()
-            reply = await leg.read_all(_MAX_REPLY)
-            return msgspec.json.decode(reply) if reply else None
-        except (ValueError, RecursionError) as error:
-            raise Broken(f"answered {path} with something that is not JSON") from error
-        finally:
-            leg.close()
+        return await Leg(self, seconds, can_move).call(path, headers, body)  # the server may have dropped the other
 
     def enforce_deadlines(self) -> None:
         """Called every so often, which costs far less than a timer for each chunk."""
@@ -86,12 +82,12 @@ class Link:
 class Leg:
     """One request to an upstream. Whoever makes one closes it."""
 
-    def __init__(self, link: Link, patience: float | None = None) -> None:
+    def __init__(self, link: Link, patience: float | None = None, can_move: Callable[[], bool] = never) -> None:
         self._link = link
         self.patience = patience or link.timeout
         self._since = 0.0  # when the current wait for the upstream began, or 0 if there is none
         self.closed = False
-        self.can_move: Callable[[], bool] = lambda: False
+        self.can_move = can_move
         self._listener: Listener | None = None
         self._opening: asyncio.Timeout | None = None
         self.response: aiohttp.ClientResponse
@@ -114,6 +110,21 @@ class Leg:
             raise _broken(error) from error
         finally:
             self._opening, self._since = None, 0.0
+
+    async def call(
+        self, path: str, headers: Headers, body: Any = None, session: aiohttp.ClientSession | None = None
+    ) -> Any:
+        """All of a request whose reply is JSON."""
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        try:
+            await self.open(method, path, headers, data, session)
+            await self.check()
+            reply = await self.read_all(_MAX_REPLY)
+            return msgspec.json.decode(reply) if reply else None
+        except (ValueError, RecursionError) as error:
+            raise Broken(f"answered {path} with something that is not JSON") from error
+        finally:
+            self.close()
 
     async def check(self) -> None:
         if self.response.status != 200:

@@ -1,7 +1,8 @@
 """Find out by trying, before any live stream is cut, whether a model on a replica can be resumed."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,8 @@ Filing = Literal["field", "inline"]
 
 TOKENS = 8
 RETRY_SECONDS = 60.0
+PATIENCE = 10.0
+"""Seconds for which a request waits for another's probe, before it is forwarded."""
 _MISSES = 3  # prompts that a model may answer without thinking before it is left alone for a while
 
 
@@ -45,7 +48,7 @@ class Probes:
 
     def __init__(self) -> None:
         self.parses = False
-        """Whether a thought has ever come in a field."""
+        """Whether the chat route puts a thought in a field. If not, content may be a thought that the prompt opened."""
         self._style: Style | None = None
         self._misses = 0
         self._rest_until = 0.0
@@ -53,9 +56,27 @@ class Probes:
         self._lock = asyncio.Lock()
         self._counts: dict[str, int] = {}
 
+    @property
+    def resting(self) -> bool:
+        """Whether the model is taken not to think. Now and then one request tries again, and none waits for it."""
+        missed = self._style is None and self._misses >= _MISSES
+        return missed and (monotonic() < self._rest_until or self._lock.locked())
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(PATIENCE):
+                await self._lock.acquire()
+        except TimeoutError as error:
+            raise Unsteerable("cannot_resume") from error
+        try:
+            yield
+        finally:
+            self._lock.release()
+
     async def style(self, dialect: Dialect, prompt: Prompt) -> Style:
         if self._style is None:
-            async with self._lock:
+            async with self._turn():
                 if self._style is None and monotonic() >= self._rest_until:
                     await self._try_style(dialect, prompt)
         if self._style is None:
@@ -67,6 +88,7 @@ class Probes:
         splitter = Splitter(left_open(prompt.text))
         thought = "".join(text for part, text in splitter.feed(heard.content) if part == "thinking")
         if splitter.format and thought.strip():
+            self.parses = bool((await _hear(dialect, dialect.shortened(TOKENS))).thought)
             self._style = Style(splitter.format, thought[: len(thought) - len(thought.lstrip())], thought.strip())
         else:
             self._misses += 1
@@ -75,7 +97,7 @@ class Probes:
     async def filing(self, dialect: Dialect, prompt: Prompt, style: Style, structured: bool) -> Filing | None:
         """Where the chat route puts the rest of a thought that it is given the start of. None if it can't go on."""
         if monotonic() >= self._filings.get(structured, (None, 0.0))[1]:
-            async with self._lock:
+            async with self._turn():
                 if monotonic() >= self._filings.get(structured, (None, 0.0))[1]:
                     found = await self._try_filing(dialect, prompt, style)
                     sure = found == "field" or (found and not structured)
@@ -93,7 +115,7 @@ class Probes:
             heard = await _hear(dialect, order)
         except Refused as refusal:
             if refusal.status in (400, 422):
-                await _hear(dialect, dialect.shortened())  # raises if the request itself is at fault
+                await _hear(dialect, dialect.shortened(1))  # raises if the request itself is at fault
                 return None
             raise
         said = (heard.thought + heard.content).lstrip()

@@ -8,7 +8,7 @@ from surefoot.run.reply import Ledger
 from surefoot.serve.account import Account, Choice
 from surefoot.serve.ask import Body
 from surefoot.serve.client import passed_on
-from surefoot.serve.faults import Broken, Refused, Unsteerable
+from surefoot.serve.faults import Broken, Unsteerable
 from surefoot.serve.fleet import Place, least_loaded
 from surefoot.serve.footing import Footing, Job
 from surefoot.serve.strand import Strand
@@ -32,7 +32,7 @@ async def relay(job: Job, place: Place, account: Account, keep_text: bool) -> No
         try:
             await _run_all(strands)
         except Broken as fault:
-            if not job.client.started and isinstance(fault, Refused) and fault.status in _OURS_TO_BLAME:
+            if not job.client.started and fault.status in _OURS_TO_BLAME:
                 job.client.pending.clear()
                 strands = []
                 raise Unsteerable("cannot_resume") from fault

@@ -16,14 +16,17 @@ _Sums = dict[str, float]
 def summarise(registry: CollectorRegistry) -> list[dict[str, Any]]:
     """One entry for each model and preset, over the complete replies since the proxy started."""
     sums: dict[tuple[str, str], dict[str, _Sums]] = defaultdict(lambda: defaultdict(lambda: defaultdict(float)))
+    forwarded: dict[str, float] = defaultdict(float)
     for family in registry.collect():
         for sample in family.samples:
-            if sample.name == "surefoot_savings_total":
-                labels = sample.labels
+            labels = sample.labels
+            if sample.name == "surefoot_requests_total" and labels["status"] == "forwarded":
+                forwarded[labels["model"]] += sample.value * (labels["reason"] != "route" and labels["result"] == "ok")
+            elif sample.name == "surefoot_savings_total":
                 sums[labels["model"], labels["preset"]][labels["group"]][labels["sum"]] += sample.value
     entries = []
     for (model, preset), groups in sorted(sums.items()):
-        entry: dict[str, Any] = {"model": model, "preset": preset}
+        entry: dict[str, Any] = {"model": model, "preset": preset, "forwarded": int(forwarded[model])}
         for name in ("steered", "control", "shadow"):
             entry[name] = {key: int(groups[name][key]) for key in ("requests", "acted", "tokens")}
         shadow = groups["shadow"]
@@ -49,11 +52,13 @@ def _measure(steered: _Sums, control: _Sums) -> tuple[float | None, list[float] 
 
 
 def sentence(entry: dict[str, Any]) -> str:
-    name, steered, control, shadow = (
-        f"{entry['model']}, {entry['preset']}",
-        *map(entry.get, ("steered", "control", "shadow")),
-    )
-    assert steered and control and shadow
+    left_out = f" That leaves out {entry['forwarded']:,} requests for this model, which were forwarded."
+    return _of_the_steerable(entry) + left_out * bool(entry["forwarded"])
+
+
+def _of_the_steerable(entry: dict[str, Any]) -> str:
+    name = f"{entry['model']}, {entry['preset']}"
+    steered, control, shadow = entry["steered"], entry["control"], entry["shadow"]
     if shadow["requests"]:
         return (
             f"{name}: would have acted on {shadow['acted']:,} of {shadow['requests']:,} requests, and saved about "

@@ -89,7 +89,7 @@ class Tap:
             for event in controller.feed(choice.thinking) + controller.close():
                 if isinstance(event, Decision):
                     choice.decisions.append((event, "shadow" if event.action in ("suppress", "end") else None))
-                    if event.action == "end":
+                    if event.action == "end" and choice.answer:  # or there is no telling what the answer would cost
                         dropped += len(choice.thinking) - event.end
                         injected += guess(steering.preset.closing)
             length += len(choice.thinking) + len(choice.answer) + heard.calls

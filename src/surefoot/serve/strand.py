@@ -8,7 +8,7 @@ from surefoot.control.events import Question, Steer
 from surefoot.serve import chunks
 from surefoot.serve.ask import Body
 from surefoot.serve.dialects.base import Order, Written
-from surefoot.serve.faults import Broken, Refused, Unsteerable
+from surefoot.serve.faults import Broken, Refused, Unreachable, Unsteerable
 from surefoot.serve.footing import Footing, Job
 from surefoot.serve.incoming import Incoming
 from surefoot.serve.tally import Tally, guess
@@ -19,6 +19,8 @@ from surefoot.text.thinking import Format
 PAUSES = (0.1, 0.5, 2.0)
 """Seconds before each further try at a reply that has begun, once every replica has failed it."""
 MOST_CUTS = 32
+PLAN_SECONDS = 5.0
+"""The longest that a running stream is held up for the calls that come before a cut."""
 _ROOM_AFTER_A_CUT = 16  # tokens of window
 _LEAVE_SECONDS = 0.02  # for an engine to see that a leg has left its slot
 
@@ -43,6 +45,7 @@ class Strand:
         self.ending: Ending | None = None
         self._open: list[Incoming] = []
         self._pauses = iter(PAUSES)
+        self._refusal: Refused | None = None
         self._started = self._first_token = monotonic()
 
     def _controller(self, opened: Format | None) -> BaseController:
@@ -118,7 +121,10 @@ class Strand:
         transcript, ledger = self.transcript, self.tally.ledger
         self._check_in_time(old)
         try:
-            order, written, tokens, injected = await self._plan(steer)
+            async with asyncio.timeout(PLAN_SECONDS):
+                order, written, tokens, injected = await self._plan(steer)
+        except TimeoutError as error:
+            raise _Declined("busy") from error
         except Broken as fault:
             raise _Declined("cannot_resume") from fault
         self._check_in_time(old)
@@ -195,12 +201,16 @@ class Strand:
         return not (self.transcript.begun and self._job.ask.structured and not self.transcript.in_thought)
 
     def _can_move(self) -> bool:
-        return self._resumable() and any(replica.link.up for replica in self.footing.alternatives)
+        return self._resumable() and bool(self.footing.alternatives)
 
     async def _give_way(self, fault: Broken) -> None:
         """Choose where to try again, or raise the fault."""
         footing, transcript = self.footing, self.transcript
-        lasting = isinstance(fault, Refused) and fault.lasting
+        if isinstance(fault, Refused):
+            self._refusal = fault
+        elif isinstance(fault, Unreachable) and not transcript.begun:
+            fault = self._refusal or fault  # which tells the client more
+        lasting = fault.lasting
         if not self._resumable():
             raise fault
         if not footing.alternatives or (lasting and not transcript.begun):

@@ -1,5 +1,6 @@
 """The tokens of one choice. A leg that is aborted never tells its own, so the engine's tokenizer counts its text."""
 
+import asyncio
 import re
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from surefoot.serve.dialects.base import Dialect, Prompt, Written
 from surefoot.serve.faults import Broken
 from surefoot.serve.transcript import Transcript
 
+_COUNT_SECONDS = 5.0
 _WORD = re.compile(r"</?\w+>|<\|\w+\|>|[A-Za-z]{1,9}|\n+|\S")
 
 
@@ -53,9 +55,10 @@ class Tally:
         if counts.prompt and counts.generated:
             exact = True
         else:
-            with suppress(Broken):
-                ledger.prompt = ledger.prompt if counts.prompt else await self.prompt(dialect, prompt)
-                written, measured = await self.measure(dialect, transcript.written(), transcript.pieces)
+            with suppress(Broken, TimeoutError):
+                async with asyncio.timeout(_COUNT_SECONDS):
+                    ledger.prompt = ledger.prompt if counts.prompt else await self.prompt(dialect, prompt)
+                    written, measured = await self.measure(dialect, transcript.written(), transcript.pieces)
                 tokens, exact = tokens if counts.generated else measured, bool(written.ids)
         ledger.estimated |= not exact
         ledger.kept = max(0, tokens - ledger.injected)

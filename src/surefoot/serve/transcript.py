@@ -111,6 +111,9 @@ class Transcript:
             raise Broken(f"sent a reply of over {MAX_OUTPUT >> 20} MB")
         if self._reading == "nothing":
             self._begin(delta)
+            if content and (echo := self._echo()) and content.startswith(echo):
+                self._wire.delta(self._index, {"content": echo})
+                content, payload = content[len(echo) :], None
         reading = self._reading
         if not delta.tool_calls and not (thought and content):
             text = thought if reading == "field" else content if reading == "raw" else None
@@ -145,6 +148,11 @@ class Transcript:
             self._opening += HARMONY.ending
         else:
             self._reading, self._controller = "raw", self._make_controller(opened)
+
+    def _echo(self) -> str:
+        """The end of a prompt that opens the thought. llama.cpp repeats it if it leaves the thought in the content."""
+        opened = left_open(self._prompt) if self._style and self._reading == "raw" else None
+        return self._prompt[self._prompt.rindex(opened.opener) :] if opened else ""
 
     def _take_mixed(self, thought: str | None, content: str | None, delta: Delta) -> None:
         """A chunk with which the thought is over, or that follows it. It is too late to steer."""

@@ -1,14 +1,14 @@
 """What the proxy needs from an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
 from surefoot.serve.ask import LIMIT_FIELDS, Ask, Body
-from surefoot.serve.link import Headers, Leg, Link
+from surefoot.serve.link import Headers, Leg, Link, never
 
 # What a raw completion is not to be sent. The rest of a chat request is sampling, and goes along.
 _CHAT_ONLY = (
@@ -86,6 +86,7 @@ class Dialect(ABC):
         self._first_headers = headers
         self._headers = {name: value for name, value in headers.items() if name.lower() != "x-request-id"}
         self.probe_tokens = 0
+        self.can_move: Callable[[], bool] = never
         self._body = {name: value for name, value in ask.body.items() if name not in _ONCE}
         if index and type(seed := self._body.get("seed")) is int and seed >= 0:
             self._body["seed"] = seed + index  # as the engines do for their own choices
@@ -110,7 +111,7 @@ class Dialect(ABC):
         return Order(self._ask.path, self._body | ids | {"stream": True, "stream_options": usage}, first=True)
 
     def leg(self) -> Leg:
-        return Leg(self._link)
+        return Leg(self._link, can_move=self.can_move)
 
     async def send(self, leg: Leg, order: Order) -> None:
         headers = self._first_headers if order.first and not self._index else self._headers
@@ -151,9 +152,9 @@ class Dialect(ABC):
     def greedy(self, order: Order) -> Order:
         return replace(order, body=order.body | {"temperature": 0})
 
-    def shortened(self) -> Order:
-        """The client's request, for one token."""
-        return Order(self._ask.path, self._again(1))
+    def shortened(self, limit: int) -> Order:
+        """The client's request, for a few tokens."""
+        return Order(self._ask.path, self._again(limit))
 
     def _again(self, limit: int | None, *, chat: bool = True, **fields: Any) -> Body:
         dropped = (*LIMIT_FIELDS, *(() if chat else _CHAT_ONLY))
@@ -162,4 +163,4 @@ class Dialect(ABC):
         return body | fields | ({} if limit is None else {"max_tokens": limit})
 
     async def _call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
-        return await self._link.call(path, self._headers, body, seconds)
+        return await self._link.call(path, self._headers, body, seconds, self.can_move)

@@ -73,7 +73,14 @@ class Ollama(Dialect):
         return Order("/api/generate", body, raw=True)
 
     def greedy(self, order: Order) -> Order:
+        if order.path.startswith("/v1/"):
+            return super().greedy(order)
         return replace(order, body=order.body | {"options": order.body["options"] | {"temperature": 0}})
+
+    def shortened(self, limit: int) -> Order:
+        if not self._native:
+            return super().shortened(limit)
+        return Order(self._ask.path, self._body | {"stream": True, "options": self._options() | {"num_predict": limit}})
 
     def _options(self) -> Body:
         if self._native:
