@@ -1,5 +1,6 @@
 """What a client gets from a steered request."""
 
+import asyncio
 import json
 
 import pytest
@@ -198,6 +199,24 @@ async def test_each_of_n_choices_is_steered(stream):
     assert got.usages[0]["prompt_tokens"] == len(
         tokens(upstream.render(upstream.legs[0].body | {"messages": proxy.body()["messages"]}))
     )
+
+
+async def test_the_official_client_takes_choices_that_begin_out_of_order():
+    upstream = Upstream()
+    generate = upstream._generate
+
+    async def last_first(request, body):
+        await asyncio.sleep(0.1 * (3 - body["seed"]))
+        return await generate(request, body)
+
+    upstream._generate = last_first
+    async with (
+        serving(upstream) as proxy,
+        proxy.openai() as client,
+        client.chat.completions.stream(**proxy.body(), n=3, seed=1) as events,
+    ):
+        reply = await events.get_final_completion()
+    assert [choice.message.content.strip() for choice in reply.choices] == [ANSWER] * 3
 
 
 @every_engine

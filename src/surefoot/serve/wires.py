@@ -76,8 +76,10 @@ class Wire(ABC):
 
     def delta(self, index: int, delta: Body) -> None:
         if self.streams:
-            self._pending.append(self.frame(_encode(self._chunk(index, delta))))
-            self._greeted.add(index)
+            if self._ask.n > 1 and not self._greeted:  # the official client has to meet the choices in order
+                for choice in range(self._ask.n):
+                    self._send(choice, {"content": ""})
+            self._send(index, delta)
             return
         draft = self._drafts[index]
         for name, value in delta.items():
@@ -86,6 +88,10 @@ class Wire(ABC):
                 continue
             for part in value:
                 _merge(draft.calls.setdefault(part.get("index", object()), {}), part)
+
+    def _send(self, index: int, delta: Body) -> None:
+        self._pending.append(self.frame(_encode(self._chunk(index, delta))))
+        self._greeted.add(index)
 
     @abstractmethod
     def _chunk(self, index: int, delta: Body) -> Body: ...
