@@ -22,7 +22,6 @@ ROUTES = [*((kind, CHAT) for kind in KINDS), ("ollama", "/api/chat")]
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr("surefoot.serve.strand.PAUSES", (0.001, 0.001))
-    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 100)
 
 
 def check(got, path=CHAT, answer=ANSWER):

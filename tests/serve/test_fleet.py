@@ -112,3 +112,16 @@ async def test_browsers_get_their_preflight_and_the_merged_list():
         assert (await proxy.send("/v1/models", "OPTIONS", headers={"Cookie": "x" * 20000})).status == 401
     assert [got.headers["Access-Control-Allow-Origin"] for got in (asked, listed)] == ["*", "*"]
     assert len(listed.chunks[0]["data"]) == 2
+
+
+@pytest.mark.parametrize(("kind", "said"), [("vllm", ("watched", "busy")), ("llama.cpp", ("steered", None))])
+async def test_no_cut_is_made_behind_a_queue_unless_the_resume_can_skip_it(kind, said, monkeypatch):
+    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 0.25)
+    upstream = Upstream(kind)
+    upstream.pause, upstream.faults["queued"] = 0.5, (0, 0, "stalls")
+    async with serving(upstream) as proxy:
+        queued = asyncio.create_task(proxy.ask("queued"))
+        await until(lambda: upstream.fired)
+        await asyncio.sleep(0.6)
+        assert (await proxy.ask()).said == said
+        queued.cancel()

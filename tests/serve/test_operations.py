@@ -77,7 +77,6 @@ async def test_the_estimate_tells_what_it_leaves_out_and_credits_no_reply_withou
 
 async def test_a_control_group_measures_the_saving(monkeypatch):
     monkeypatch.setattr("surefoot.serve.dispatch.random", random.Random(0))
-    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 100)
     upstream = Upstream(texts=LONG)
     upstream.pause = 1
     async with serving(upstream, control=0.4) as proxy:
@@ -205,6 +204,7 @@ async def test_draining_lets_replies_finish_and_then_ends_them_with_an_error():
 
 def test_cuts_stop_while_they_would_cost_more_than_they_save(monkeypatch):
     now = [0.0]
+    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 0.25)
     monkeypatch.setattr("surefoot.serve.payoff.time.monotonic", lambda: now[0])
     payoff = Payoff()
     payoff.sent("queued")
