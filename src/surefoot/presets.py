@@ -85,8 +85,8 @@ class Steering:
         if tau is not None and not 0 <= tau <= 1:
             raise SurefootError(f"tau must be from 0 to 1, not {tau}.")
         if not isinstance(pool, Pool):
-            pool = _load_pool(*_stamped(DATA / chosen.pool if pool is None else pool))
-        loaded = _load_detector(*_stamped(DATA / chosen.detector if detector is None else detector))
+            pool = _load_pool(*stamped(DATA / chosen.pool if pool is None else pool))
+        loaded = _load_detector(*stamped(DATA / chosen.detector if detector is None else detector))
         return cls(chosen, chosen.tau if tau is None else tau, pool, loaded)
 
     def parts(self, tools: bool = False) -> tuple[Detector, Estimator, Policy]:
@@ -147,7 +147,7 @@ class Controller(BaseController):
         )
 
 
-def _stamped(file: FilePath) -> tuple[Path, object]:
+def stamped(file: FilePath) -> tuple[Path, object]:
     """A path, with something that changes when its file does."""
     path = Path(file).expanduser()
     try:

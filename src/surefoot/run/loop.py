@@ -153,7 +153,7 @@ class Run:
         if ledger.total + injected >= self._sampling.max_tokens:
             return False
         used = ledger.prompt + ledger.kept + ledger.injected + injected
-        if window is not None and used * (1.1 if ledger.estimated else 1) + _ROOM_AFTER_A_CUT > window:
+        if not room_to_resume(used, window, ledger.estimated):
             return False
         start = self._pieces_start
         for piece in self._pieces:
@@ -183,6 +183,10 @@ class Run:
             if self._listener:
                 self._listener(event)
         return None
+
+
+def room_to_resume(used: int, window: int | None, estimated: bool) -> bool:
+    return window is None or used * (1.1 if estimated else 1) + _ROOM_AFTER_A_CUT <= window
 
 
 def _reread(before: int | None, piece: Piece) -> int | None:

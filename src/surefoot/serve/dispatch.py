@@ -59,7 +59,8 @@ class Dispatch:
             if route is None or request.headers.get("Content-Encoding", "identity") != "identity":
                 if request.method == "GET" and await self._merge_lists():
                     return
-                await self._find(_named(data), ask=False)
+                if model := _named(data):
+                    await self._find(model)
                 raise Unsteerable("route")
             try:
                 body = parse(data, route)
@@ -82,10 +83,9 @@ class Dispatch:
             streams = bool(body and body.get("stream", route == "ollama"))
             await self._forward(data, streams)
 
-    async def _find(self, model: object, ask: bool = True) -> None:
-        if ask or model:
-            self._places = await self._fleet.places(model, self._plain_headers())
-            self._account.model = self._places[0][1].name if self._places else ""
+    async def _find(self, model: object) -> None:
+        self._places = await self._fleet.places(model, self._plain_headers())
+        self._account.model = self._places[0][1].name if self._places else ""
 
     def _steering(self, body: Body, wished: str | None) -> Steering:
         replica, card = self._places[0]

@@ -48,7 +48,7 @@ class Refused(Broken):
 
 
 class Unsteerable(Exception):
-    """The request is to be forwarded untouched. docs/serving.md lists the reasons."""
+    """The request is to be forwarded untouched. docs/proxy.md lists the reasons."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason

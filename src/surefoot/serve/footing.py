@@ -47,6 +47,7 @@ class Footing:
         return self._prompt
 
     def _take(self, place: Place) -> None:
+        self.place = place
         self.replica, card = place
         self.replica.load += 1
         self.probes = self.replica.probes(card)

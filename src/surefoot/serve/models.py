@@ -1,10 +1,9 @@
 """Each model's preset, pool and detector, read again when their files change."""
 
-from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.presets import OFF, Steering, check_choice, every_preset
+from surefoot.presets import OFF, Steering, check_choice, every_preset, stamped
 from surefoot.serve.settings import Settings
 
 
@@ -42,11 +41,4 @@ def _load(given: dict[str, Any]) -> dict[str, Steering]:
 
 
 def _stamp(given: dict[str, Any]) -> list[object]:
-    stamps: list[object] = []
-    for file in filter(None, (given.get("pool"), given.get("detector"))):
-        try:
-            status = Path(file).expanduser().stat()
-            stamps.append((status.st_ino, status.st_mtime_ns, status.st_size))
-        except OSError:
-            stamps.append(None)
-    return stamps
+    return [stamped(file) for file in (given.get("pool"), given.get("detector")) if file]

@@ -9,7 +9,7 @@ from surefoot.serve.account import Account, Choice
 from surefoot.serve.ask import Body
 from surefoot.serve.client import passed_on
 from surefoot.serve.faults import Broken, Unsteerable
-from surefoot.serve.fleet import Place, least_loaded
+from surefoot.serve.fleet import Place
 from surefoot.serve.footing import Footing, Job
 from surefoot.serve.strand import Strand
 from surefoot.text.thinking import left_open
@@ -24,8 +24,7 @@ async def relay(job: Job, place: Place, account: Account, keep_text: bool) -> No
     try:
         await footings[0].prepare()
         for index in range(1, job.ask.n):  # beside the first, whose prompt is in that replica's cache
-            same = [other for other in job.places if other[0] is footings[0].replica]
-            footings.append(Footing(job, index, least_loaded(same), like=footings[0]))
+            footings.append(Footing(job, index, footings[0].place, like=footings[0]))
         account.status, account.reason = ("control", "control") if job.control else ("watched", None)
         job.client.say(account.status, account.reason)
         strands = [Strand(job, index, footing) for index, footing in enumerate(footings)]
@@ -50,7 +49,7 @@ async def relay(job: Job, place: Place, account: Account, keep_text: bool) -> No
 
 
 async def _run_all(strands: list[Strand]) -> None:
-    """Even one gets a task of its own, or each chunk would wake every caller up to the server's."""
+    """The first to fail stops the others, and its error is raised."""
     try:
         async with asyncio.TaskGroup() as group:
             for strand in strands:

@@ -5,6 +5,7 @@ from time import monotonic
 
 from surefoot.control.controller import BaseController
 from surefoot.control.events import Question, Steer
+from surefoot.run.loop import room_to_resume
 from surefoot.serve import chunks
 from surefoot.serve.ask import Body
 from surefoot.serve.dialects.base import Order, Written
@@ -21,12 +22,11 @@ PAUSES = (0.1, 0.5, 2.0)
 MOST_CUTS = 32
 PLAN_SECONDS = 5.0
 """The longest that a running stream is held up for the calls that come before a cut."""
-_ROOM_AFTER_A_CUT = 16  # tokens of window
 _LEAVE_SECONDS = 0.02  # for an engine to see that a leg has left its slot
 
 
 class _Declined(Exception):
-    """No cut is made, and the leg goes on. docs/serving.md lists the reasons."""
+    """No cut is made, and the leg goes on. docs/proxy.md lists the reasons."""
 
 
 class Strand:
@@ -190,7 +190,7 @@ class Strand:
         dialect = self.footing.dialect
         window = await dialect.window()
         used = await self.tally.prompt(dialect, self.footing.prompt) + tokens
-        return window is None or used * (1 if written.ids else 1.1) + _ROOM_AFTER_A_CUT <= window
+        return room_to_resume(used, window, estimated=not written.ids)
 
     def _resume(self, written: Written, tokens: int) -> Order | None:
         dialect = self.footing.dialect

@@ -49,7 +49,6 @@ class Transcript:
         self._before_answer = False  # between a thought and the first word after it
         self.thought = False
         self.answered = False
-        self.called = False
         self.pieces = 0
         """Chunks of the current leg that had something in them."""
         self.pieces_of_thought = 0
@@ -170,7 +169,6 @@ class Transcript:
             self._answer(content)
         if delta.tool_calls and self.stop is None:
             self.close()
-            self.called = True
             self._wire.delta(self._index, {"tool_calls": delta.tool_calls})
 
     def _feed_late(self, text: str) -> None:

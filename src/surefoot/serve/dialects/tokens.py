@@ -1,5 +1,6 @@
 """vLLM and SGLang, which both render a chat to token ids and take ids back."""
 
+from abc import abstractmethod
 from array import array
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -23,8 +24,8 @@ class _Tokens(Dialect):
     def _limit_fields(self) -> tuple[str, ...]:
         return ("max_completion_tokens", "max_tokens") if self._ask.route == "chat" else ("max_tokens",)
 
-    def _chat_to_render(self) -> Body:
-        return self._body
+    @abstractmethod
+    def _chat_to_render(self) -> Body: ...
 
     async def _render_chat(self) -> Prompt:
         ids = await self._tokenize(self._chat_to_render())
