@@ -1,12 +1,10 @@
 """Every server adapter, against scripted servers. tests/live runs them against real ones."""
 
-import ast
 import asyncio
-import os
 import socket
-from pathlib import Path
 
 import pytest
+import sglang_source
 from parts import OUTPUT, RECHECK, SOLUTION, THOUGHT, tokens
 from scripted import CHATML, KINDS, Scripted
 
@@ -173,16 +171,8 @@ async def test_doctor_tells_whether_resuming_hits_the_cache(kind, caches, status
     assert checks == {"engine": "ok", "window": "ok", "thinking": "ok", "resume": "ok", "cache": status}
 
 
-@pytest.mark.skipif(
-    "SUREFOOT_TEST_SGLANG" not in os.environ, reason="set SUREFOOT_TEST_SGLANG to the sglang package's folder"
-)
 async def test_sglang_requests_and_replies_use_only_what_its_source_declares():
-    source = Path(os.environ["SUREFOOT_TEST_SGLANG"]) / "srt" / "entrypoints"
-    declared = {
-        node.name: {field.target.id for field in node.body if isinstance(field, ast.AnnAssign)}
-        for node in ast.parse((source / "openai" / "protocol.py").read_text("utf-8")).body
-        if isinstance(node, ast.ClassDef)
-    }
+    source, declared = sglang_source.entrypoints()
     async with Scripted("sglang", [OUTPUT, "19"]) as server:
         await asolve("?", engine=server.url)
     models = {

@@ -18,6 +18,10 @@ import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "live"))
+
+import parroting
+import servers
 from openai import AsyncOpenAI
 
 PROBLEMS = (
@@ -25,23 +29,11 @@ PROBLEMS = (
     "A bus has 31 passengers. At a stop 12 get off and 7 get on. How many are on the bus now?",
     "A recipe needs 3 eggs for each cake. How many eggs are needed for 14 cakes?",
 )
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": "record",
-        "description": "Store a count.",
-        "parameters": {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]},
-    },
-}
 CLIENTS, EACH, ROUNDS = 12, 2, 6
 
 
 @contextmanager
 def cramped(engine):
-    sys.path += [str(Path(__file__).parents[2] / "tests" / "live")]
-    import parroting
-    import servers
-
     os.environ["SUREFOOT_API_KEY"] = servers.KEY
     with tempfile.TemporaryDirectory() as name:
         if engine == "llamacpp":
@@ -70,7 +62,8 @@ async def resumes(ask, args):
     rows = []
     asked = [(problem, {}) for problem in PROBLEMS[: args.problems]]
     asked += [
-        (f"{problem} Work it out, then record the count.", {"tools": [TOOL]}) for problem in PROBLEMS[: args.calls]
+        (f"{problem} Work it out, then record the count.", {"tools": [parroting.TOOL]})
+        for problem in PROBLEMS[: args.calls]
     ]
     for question, more in asked:
         reply = await ask(question, "default", temperature=0.6, top_p=0.95, seed=1, max_tokens=1500, **more)

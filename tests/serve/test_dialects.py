@@ -1,11 +1,9 @@
 """Where the engines' sources differ from each other in ways that a small model does not show."""
 
-import ast
 import json
-import os
-from pathlib import Path
 
 import pytest
+import sglang_source
 from aiohttp import web
 from harness import CHAT, serving
 from upstream import ANSWER, CALL, TURN, Upstream, script
@@ -126,16 +124,8 @@ async def test_gpt_oss_on_vllm_is_resumed_from_the_prompt_of_the_chat_route():
     assert (got.said, got.content) == (("steered", None), ANSWER)
 
 
-@pytest.mark.skipif(
-    "SUREFOOT_TEST_SGLANG" not in os.environ, reason="set SUREFOOT_TEST_SGLANG to the sglang package's folder"
-)
 async def test_the_sglang_dialect_uses_only_what_its_source_declares():
-    source = Path(os.environ["SUREFOOT_TEST_SGLANG"]) / "srt" / "entrypoints"
-    declared = {
-        node.name: {field.target.id for field in node.body if isinstance(field, ast.AnnAssign)}
-        for node in ast.parse((source / "openai" / "protocol.py").read_text("utf-8")).body
-        if isinstance(node, ast.ClassDef)
-    }
+    source, declared = sglang_source.entrypoints()
     async with serving(plain := Upstream("sglang")) as proxy:
         replies = [await proxy.ask(), await proxy.ask(path=TEXT, prompt=TURN, max_tokens=900)]
     async with serving(calling := Upstream("sglang", script(CALL)), steering={"tau": 0.5}) as proxy:
