@@ -70,7 +70,7 @@ class Steering:
     preset: Preset
     tau: float
     pool: Pool
-    detector: Detector
+    detector: StackedDetector
 
     @classmethod
     def of(

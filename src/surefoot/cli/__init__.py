@@ -11,7 +11,11 @@ from surefoot import __version__
 from surefoot.cli.terminal import complain
 from surefoot.errors import SurefootError
 
-COMMANDS = ("solve", "serve", "replay", "doctor", "eval", "grade", "report")
+COMMANDS = (
+    *("solve", "serve", "replay", "doctor"),
+    *("learn", "collect", "annotate", "pool", "detector", "analyze", "agree"),
+    *("eval", "grade", "report", "reproduce"),
+)
 INTERRUPTED = 130
 
 

@@ -49,13 +49,7 @@ _SETS = ", ".join(benchmarks.NAMED)
 @options.setting("data", "A folder that holds the named sets. Without it, they come from Hugging Face.", metavar="DIR")
 @click.option("--limit", type=_COUNT, help="Only the first so many problems of each benchmark.")
 @click.option("--samples", type=_COUNT, help="Rollouts a problem. By default 16 for AIME, 4 for AMC, else 1.")
-@options.setting(
-    "engine",
-    "A server's URL, once for each replica, or 'transformers'. Without it, llama.cpp runs embedded.",
-    metavar="URL",
-    multiple=True,
-)
-@options.model
+@options.replicas
 @options.setting("concurrency", "Streams at once on each replica. By default its slots, or 64.")
 @click.option("--fork/--no-fork", default=True, help="Let methods share the base rollout until they first intervene.")
 @click.option("--instruction", default=INSTRUCTION, show_default=True, help="What follows each problem.")
@@ -70,12 +64,11 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, **given: Any) -> No
 
     Stop it at any time: the same command goes on where it was. Methods, benchmarks and samples can be added to a run.
     """
-    require_extra("Evaluating", "eval", "math_verify", "filelock", "jinja2")
-    if given["concurrency"] is not None and not 1 <= given["concurrency"] <= 4096:
-        raise SurefootError(f"concurrency must be from 1 to 4,096, not {given['concurrency']}.")
+    require_extra("Evaluating", "eval", "math_verify", "jinja2")
+    options.check_concurrency(given["concurrency"])
     if ctx.meta.get(options.MODELS):
         notify("Warning: the settings under [models] are for `serve`, and are not used here.")
-    named, experiments = _split(given["named"]), _split(given["experiment"])
+    named, experiments = options.split(given["named"]), options.split(given["experiment"])
     preset = check_choice(given["preset"]).replace(OFF, BASE)
     if not (named or experiments) or ctx.get_parameter_source("preset") is click.core.ParameterSource.COMMANDLINE:
         named.append(preset)
@@ -86,7 +79,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, **given: Any) -> No
         sampling=Sampling(**cap, **{name: given[name] for name in ("temperature", "top_p", "top_k", "seed")}),
         methods=methods.choose(named, experiments, given["tau"]),
         benchmarks=benchmarks.load(given["sets"], data, given["limit"], given["samples"], notify),
-        engines=_split(given["engine"]),
+        engines=options.split(given["engine"]),
         **{
             name: given[name]
             for name in ("model", "pool", "detector", "max_tokens", "instruction", "system", "fork", "concurrency")
@@ -108,7 +101,3 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, **given: Any) -> No
         raise SurefootError(
             f"{failed} rollout{'s' * (failed != 1)} failed, for the reasons above. The same command tries again."
         )
-
-
-def _split(values: tuple[str, ...]) -> list[str]:
-    return [each.strip() for value in values for each in value.split(",") if each.strip()]

@@ -16,7 +16,7 @@ MODELS = "surefoot.models"
 """The key in a context's `meta` of the file's settings for each model."""
 _FILES = ("pool", "detector", "record", "data")
 _SETTINGS: dict[str, type] = {
-    **dict.fromkeys(("engine", "model", "preset", "upstream", "host", *_FILES), str),
+    **dict.fromkeys(("engine", "model", "preset", "upstream", "host", "judge", "judge_model", *_FILES), str),
     **dict.fromkeys(("tau", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
     **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency"), int),
     "shadow": bool,
@@ -31,7 +31,7 @@ def setting(name: str, help: str, **more: Any) -> Callable[[F], F]:
     )
 
 
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for option in reversed(options):
             function = option(function)
@@ -40,19 +40,33 @@ def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
     return decorate
 
 
-def _read_config(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
-    path = Path(given or CONFIG_FILE)
-    if not given and not path.is_file():
-        return
+def read_toml(path: Path) -> dict[str, Any]:
     import tomllib
 
     try:
         data = path.read_bytes()
-        table = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise SurefootError(f"Can't read the settings in {path}: {error.strerror}.") from error
     except ValueError as error:
         raise SurefootError(f"{path} is not valid TOML: {error}.") from error
+
+
+def split(values: tuple[str, ...]) -> list[str]:
+    """Of a flag that may be repeated, or given a list with commas."""
+    return [each.strip() for value in values for each in value.split(",") if each.strip()]
+
+
+def check_concurrency(given: int | None) -> None:
+    if given is not None and not 1 <= given <= 4096:
+        raise SurefootError(f"concurrency must be from 1 to 4,096, not {given}.")
+
+
+def _read_config(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
+    path = Path(given or CONFIG_FILE)
+    if not given and not path.is_file():
+        return
+    table = read_toml(path)
     models: Any = next((table.pop(key) for key in list(table) if key.lower() == "models"), {})
     tables = models.values() if isinstance(models, dict) else [None]
     if not all(isinstance(own, dict) and dict not in map(type, own.values()) for own in tables):
@@ -87,10 +101,31 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
 model = setting(
     "model", "A Hugging Face name, a GGUF file, or a server's name for it. In process: SmolLM3-3B.", metavar="NAME"
 )
-engine = _together(
+engine = together(
     setting("engine", "A server's URL, or 'transformers'. Without it, llama.cpp runs embedded.", metavar="URL"), model
 )
-steering = _together(
+config = click.option(
+    "--config",
+    envvar="SUREFOOT_CONFIG",
+    metavar="FILE",
+    is_eager=True,
+    expose_value=False,
+    callback=_read_config,
+    help=f"A TOML file of settings. Without it, ./{CONFIG_FILE} is read if it exists.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+pool = setting("pool", "A pool of past rechecks, in place of the shipped one.", metavar="FILE")
+detector = setting("detector", "A detector, in place of the shipped one.", metavar="FILE")
+replicas = together(
+    setting(
+        "engine",
+        "A server's URL, once for each replica, or 'transformers'. Without it, llama.cpp runs embedded.",
+        metavar="URL",
+        multiple=True,
+    ),
+    model,
+)
+steering = together(
     setting(
         "preset",
         "'default', 'paper', or a version of the default such as 'default-1'.",
@@ -98,19 +133,11 @@ steering = _together(
         metavar="NAME",
     ),
     setting("tau", "Skip a recheck if its chance of being unnecessary is above this. The presets use 0.8."),
-    setting("pool", "A pool of past rechecks, in place of the shipped one.", metavar="FILE"),
-    setting("detector", "A detector, in place of the shipped one.", metavar="FILE"),
-    click.option(
-        "--config",
-        envvar="SUREFOOT_CONFIG",
-        metavar="FILE",
-        is_eager=True,
-        expose_value=False,
-        callback=_read_config,
-        help=f"A TOML file of settings. Without it, ./{CONFIG_FILE} is read if it exists.",
-    ),
+    pool,
+    detector,
+    config,
 )
-common = _together(steering, click.option("--json", "as_json", is_flag=True, help="Print JSON."))
+common = together(steering, as_json)
 explain = click.option("--explain", is_flag=True, help="Show each decision's scores and nearest past rechecks.")
 
 
@@ -118,7 +145,7 @@ def sampling(function: F) -> F:
     from surefoot.engines.base import Sampling  # not at the top, since `replay` needs no engine
 
     usual = Sampling()
-    return _together(
+    return together(
         setting("temperature", "0 is greedy, which makes reasoning models loop.", default=usual.temperature),
         setting("top_p", "Nucleus sampling.", default=usual.top_p),
         setting("top_k", "0 turns it off.", default=usual.top_k),

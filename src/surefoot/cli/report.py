@@ -51,14 +51,18 @@ def command(folder: Path, form: str | None, as_json: bool) -> None:
 def print_summary(summary: Summary) -> None:
     show(summary.title)
     for table in tables.tables(summary):
-        header, *rows = tables.as_text(table)
-        show(f"\n{header}", bold=True)
-        for row in rows:
-            show(row)
-        show(textwrap.fill(table.caption, 110), dim=True)
+        print_table(table)
     show("")
     for note in summary.notes:
         show(note)
+
+
+def print_table(table: tables.Table) -> None:
+    header, *rows = tables.as_text(table)
+    show(f"\n{header}", bold=True)
+    for row in rows:
+        show(row)
+    show(textwrap.fill(table.caption, 110), dim=True)
 
 
 def write_files(summary: Summary) -> None:

@@ -100,7 +100,10 @@ class BaseController:
         return self._advance([Outcome(self._take_proposal().decision, "declined")])
 
     def reply(self, result: object) -> list[Event]:
-        """Answer the open Question with what its `ask` returned, or the open Probe with what was generated."""
+        """Answer the open Question with what its `ask` returned, or the open Probe with what was generated.
+
+        None passes it over.
+        """
         if self._asking is None:
             raise SurefootError("There is no open question to reply to.")
         judging, self._asking = self._asking, None

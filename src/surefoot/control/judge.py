@@ -20,7 +20,8 @@ from surefoot.control.protocols import (
 )
 from surefoot.text.sentences import Sentence
 
-_UNREAD = Reading(0.0, False)  # a line of code
+_UNREAD = Reading(0.0, False)  # a line of code, or one that the driver had no time for
+_PASSED_OVER = Estimate(None, doubt="it came too late to be looked up")
 
 
 class Verdict(NamedTuple):
@@ -56,7 +57,7 @@ class Judge:
         opened, self._open = self._open, None
         if not sentence.code:
             read = self._reader.read
-            reading = (yield partial(read, sentence)) if self._slow_reader else read(sentence)
+            reading = ((yield partial(read, sentence)) or _UNREAD) if self._slow_reader else read(sentence)
             if (stated := reading.candidate) and not self._answered:
                 self._answered = True
                 candidate = Candidate(stated.start, stated.end, stated.text)
@@ -98,7 +99,7 @@ class Judge:
         self._rechecks += 1
         self._since_answer += self._answered
         look_up = partial(self._estimator.estimate, recheck)
-        estimate: Estimate = (yield look_up) if self._estimator.slow else look_up()
+        estimate: Estimate = ((yield look_up) or _PASSED_OVER) if self._estimator.slow else look_up()
         return recheck, estimate, self._decide(sentence, recheck, estimate)
 
     def _decide(self, sentence: Sentence, recheck: Recheck, estimate: Estimate) -> Move:

@@ -25,7 +25,8 @@ class Reader(Protocol):
 
 
 class Detector(Protocol):
-    slow: bool
+    @property
+    def slow(self) -> bool: ...
 
     def reader(self) -> Reader: ...
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ NAME = "cues-1"
 CUES = ("onset", "rethink", "answer", "checking", "verdict", "onset_not_rethink", "after_answer")
 """What the first stage scores a sentence's wording for."""
 CONTEXT_SIZE = 6 * len(CUES) + 6
+Question = tuple[str, str]
+"""What an encoder reads: the text before a sentence, and the sentence."""
 
 _READ = 400  # characters of a sentence
 _TOKEN = re.compile(rb"[a-z]{2,}(?:'[a-z]+)?|\b[ai]\b|[?,:\"=]|#")
@@ -32,6 +35,21 @@ _ANSWER = CUES.index("answer")
 
 def normalise(sentence: Sentence) -> bytes:
     return sentence.text[:_READ].lower().replace("’", "'").encode(errors="replace")
+
+
+def questions(sentences: Iterable[Sentence], context: int) -> Iterator[Question]:
+    before = ""
+    for sentence in sentences:
+        question, before = question_for(sentence, before, context)
+        yield question
+
+
+def question_for(sentence: Sentence, before: str, context: int) -> tuple[Question, str]:
+    """And what the next sentence has before it."""
+    if not context:
+        return ("", sentence.text[:_READ]), ""
+    before += "\n" * sentence.first
+    return (before, sentence.text[:_READ]), f"{before} {sentence.text}"[-context:]
 
 
 def plainly_answers(text: bytes) -> bool:

@@ -1,20 +1,25 @@
 """The detector: linear scores for a sentence's wording, then a small network that weighs them in context."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.control.protocols import Reading
 from surefoot.detect import features
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, require_extra
 from surefoot.records import archive
 from surefoot.text.sentences import Sentence
 
-VERSION = 1
+if TYPE_CHECKING:
+    from surefoot.detect.encoder import Encoder
+
+VERSION = 2
+"""That of a detector with an encoder. One without is written as version 1, which every release reads."""
 FLOOR = -4.5
 """A sentence whose wording scores below this for a cue is not an onset, or not an answer, whatever its context."""
 HEADS = ("onset", "answered")
@@ -60,10 +65,32 @@ class StackedDetector:
     cues: Cues
     heads: dict[str, Head]
     credit: str = ""
-    slow: bool = False
+    encoder: "Encoder | None" = None
+    """If there is one, it finds the onsets, with the onset head or in its place."""
+
+    @property
+    def slow(self) -> bool:
+        return self.encoder is not None
 
     def reader(self) -> "_Reader":
-        return _Reader(self)
+        return _Reader(self, {})
+
+    def read_all(self, sentences: Sequence[Sentence]) -> list[Reading]:
+        """What a reader would say of a whole thought, with an encoder's work done in batches."""
+        known = {}
+        if self.encoder:
+            asked = [question for _, question in self.asked(sentences)]
+            known = dict(zip(asked, self.encoder.chances(asked).tolist(), strict=True))
+        return list(map(_Reader(self, known).read, sentences))
+
+    def asked(self, sentences: Sequence[Sentence]) -> list[tuple[Sentence, features.Question]]:
+        """Those that the encoder is asked about."""
+        assert self.encoder
+        pairs = zip(sentences, features.questions(sentences, self.encoder.context), strict=True)
+        return [pair for pair in pairs if self.asks(self.cues.score(features.wording(features.normalise(pair[0]))))]
+
+    def asks(self, cues: NDArray[Any]) -> bool:
+        return self.encoder is not None and (self.encoder.weight is None or cues[_ONSET] > FLOOR)
 
     def save(self, path: Path) -> None:
         arrays = {f"cues.{name}": array for name, array in vars(self.cues).items()}
@@ -71,8 +98,11 @@ class StackedDetector:
         for name, head in self.heads.items():
             arrays |= {f"{name}.{layer}": getattr(head, layer) for layer in ("inner", "inner_bias", "outer")}
             numbers[name] = {"bias": head.bias, "threshold": head.threshold}
-        header = {"features": features.NAME, "heads": numbers, "credit": self.credit}
-        archive.write(path, "detector", VERSION, header, arrays)
+        header: dict[str, Any] = {"features": features.NAME, "heads": numbers, "credit": self.credit}
+        if self.encoder:
+            header["encoder"], weights = self.encoder.pack()
+            arrays |= weights
+        archive.write(path, "detector", VERSION if self.encoder else 1, header, arrays)
 
     @classmethod
     def load(cls, path: Path) -> "StackedDetector":
@@ -87,12 +117,19 @@ class StackedDetector:
                 numbers = header["heads"][name]
                 heads[name] = Head(inner, inner_bias, outer, float(numbers["bias"]), float(numbers["threshold"]))
                 heads[name].chance(np.zeros(features.CONTEXT_SIZE))  # raises if the shapes don't fit
-            return cls(cues, heads, header["credit"])
+            encoder = None
+            if "encoder" in header:
+                require_extra(f"The detector {path}", "transformers", "torch", "transformers")
+                from surefoot.detect.encoder import Encoder
+
+                encoder = Encoder.unpack(header["encoder"], arrays)
+            return cls(cues, heads, header["credit"], encoder)
 
 
 class _Reader:
-    def __init__(self, detector: StackedDetector) -> None:
-        self._cues = detector.cues
+    def __init__(self, detector: StackedDetector, known: dict[features.Question, float]) -> None:
+        self._detector, self._known = detector, known
+        self._cues, self._before = detector.cues, ""
         self._onset, self._answer = detector.heads["onset"], detector.heads["answered"]
         self._context = features.Context()
         self._seeking = True  # a candidate answer
@@ -101,10 +138,16 @@ class _Reader:
         text = features.normalise(sentence)
         cues = self._cues.score(features.wording(text))
         context, score, candidate = self._context, 0.0, None
-        if may_be_onset(cues):
+        encoder = self._detector.encoder
+        if encoder or may_be_onset(cues):
             described = context.describe(sentence, cues)
-            score = self._onset.chance(described)
-        onset = score > self._onset.threshold
+            score = self._onset.chance(described) if not encoder or may_be_onset(cues) else 0.0
+        if encoder:
+            question, self._before = features.question_for(sentence, self._before, encoder.context)
+            if self._detector.asks(cues):
+                own = self._known[question] if question in self._known else encoder.chances([question])[0]
+                score = float(encoder.blend(own, score))
+        onset = score > (encoder or self._onset).threshold
         self._seeking = self._seeking and not features.has_several_parts(text)
         if self._seeking:
             # A bare "so 25 - 20 = 5" shows itself to be the answer only by what the model does next.

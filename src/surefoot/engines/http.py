@@ -1,8 +1,10 @@
 """JSON over HTTP for the server adapters, with every fault turned into one sentence."""
 
 import json
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -18,9 +20,9 @@ MAX_LINE_BYTES = 16 << 20  # the last line of a stream may repeat the whole prom
 class RefusedError(EngineError):
     """The server answered, with an error status."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, retry_after: float = 0) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.retry_after = status, retry_after
 
 
 def server_root(url: str) -> SplitResult | None:
@@ -35,10 +37,22 @@ def server_root(url: str) -> SplitResult | None:
     return parts._replace(path=parts.path.rstrip("/").removesuffix("/v1"), query="", fragment="")
 
 
+def _retry_after(response: aiohttp.ClientResponse) -> float:
+    """In seconds. The header holds those, or a date."""
+    given = response.headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return max(0, float(given))
+    with suppress(ValueError):
+        return parsedate_to_datetime(given).timestamp() - time.time()
+    return 0
+
+
 class Http:
     """A client for one server. `name` is its address without credentials, for messages."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None = None, role: str = "engine", key_name: str = "SUREFOOT_API_KEY"
+    ) -> None:
         parts = server_root(url)
         if parts is None:
             raise EngineError("The engine must be 'local', 'transformers' or a URL such as http://127.0.0.1:8080.")
@@ -46,7 +60,7 @@ class Http:
             raise EngineError("The API key must be one line, and can't be combined with a user name in the URL.")
         self._base = parts.geturl()
         self.name = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-        self._key = api_key
+        self._key, self._role, self._key_name = api_key, role, key_name
         self._session = aiohttp.ClientSession(
             # llama.cpp drops reused connections, and closing one is how a leg is aborted.
             connector=aiohttp.TCPConnector(force_close=True, limit=0),
@@ -79,7 +93,9 @@ class Http:
         async with self._request(path, body, None) as response:
             async for line in self._lines(response):
                 if line.startswith(b"error:"):
-                    raise EngineError(f"The engine at {self.name} failed in mid-reply: {self._explain(line[6:])}.")
+                    raise EngineError(
+                        f"The {self._role} at {self.name} failed in mid-reply: {self._explain(line[6:])}."
+                    )
                 line = line.removeprefix(b"data:").strip()
                 if line == b"[DONE]":
                     return
@@ -92,14 +108,14 @@ class Http:
         try:
             yield
         except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise EngineError(f"The engine at {self.name} sent something other than {what}.") from error
+            raise EngineError(f"The {self._role} at {self.name} sent something other than {what}.") from error
 
     async def _lines(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         rest = b""
         async for data in response.content.iter_any():
             *lines, rest = (rest + data).split(b"\n")
             if len(rest) > MAX_LINE_BYTES:
-                raise EngineError(f"The engine at {self.name} sent a line of over {MAX_LINE_BYTES >> 20} MB.")
+                raise EngineError(f"The {self._role} at {self.name} sent a line of over {MAX_LINE_BYTES >> 20} MB.")
             for line in lines:
                 yield line
         yield rest
@@ -114,28 +130,36 @@ class Http:
             ) as response:
                 if response.status in (401, 403):
                     raise RefusedError(
-                        f"The engine at {self.name} refused access: set SUREFOOT_API_KEY to its key.", response.status
+                        f"The {self._role} at {self.name} refused access: set {self._key_name} to its key.",
+                        response.status,
                     )
                 if response.status != 200:
                     why = self._explain(await response.content.read(4096))
                     raise RefusedError(
-                        f"The engine at {self.name} answered {path} with {response.status}: {why}.", response.status
+                        f"The {self._role} at {self.name} answered {path} with {response.status}: {why}.",
+                        response.status,
+                        _retry_after(response),
                     )
                 yield response
         except aiohttp.ClientConnectorError as error:
-            raise EngineError(f"Can't reach an engine at {self.name}: check that it is running there.") from error
+            raise EngineError(
+                f"Can't reach {'an' if self._role == 'engine' else 'a'} {self._role} at {self.name}: "
+                "check that it is running there."
+            ) from error
         except TimeoutError as error:
-            raise EngineError(f"The engine at {self.name} did not answer in time.") from error
+            raise EngineError(f"The {self._role} at {self.name} did not answer in time.") from error
         except aiohttp.ClientError as error:
-            raise EngineError(f"The connection to the engine at {self.name} broke off.") from error
+            raise EngineError(f"The connection to the {self._role} at {self.name} broke off.") from error
 
     def _parse(self, data: bytes, path: str) -> Any:
         try:
             value = json.loads(data)
         except ValueError as error:
-            raise EngineError(f"The engine at {self.name} answered {path} with something that is not JSON.") from error
+            raise EngineError(
+                f"The {self._role} at {self.name} answered {path} with something that is not JSON."
+            ) from error
         if isinstance(value, dict) and value.get("error"):
-            raise EngineError(f"The engine at {self.name} reported an error: {self._explain(data)}.")
+            raise EngineError(f"The {self._role} at {self.name} reported an error: {self._explain(data)}.")
         return value
 
     def _explain(self, data: bytes) -> str:

@@ -30,6 +30,8 @@ NAMED = {
     "olympiadbench": Source("math-ai/olympiadbench", "default", "test"),
     "gsm8k": Source("openai/gsm8k", "main", "test"),
 }
+TRAINING = {"deepscaler": Source("agentica-org/DeepScaleR-Preview-Dataset", "default", "train")}
+"""To collect experience on."""
 TABLE_1 = "table1"
 """The paper's five sets."""
 _SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".jsonl.gz")
@@ -51,13 +53,8 @@ def load(
 ) -> list[Chosen]:
     chosen: dict[str, Chosen] = {}
     for given in (name for each in spelled for name in _expand(each)):
-        path, name = Path(given).expanduser(), _named(given)
-        if name in NAMED and not path.is_file():
-            path, usual = _in_folder(folder, name) if folder else _from_hub(name, notify), NAMED[name].samples
-        elif path.exists() or path.suffix:
-            name, usual = Path(path.name.removesuffix(".gz")).stem, 1
-        else:
-            raise SurefootError(f"{given} is no file, and none of {', '.join(NAMED)} or {TABLE_1}.")
+        name, path = locate(given, folder, notify, NAMED)
+        usual = 1 if Path(given).expanduser() == path else NAMED[name].samples
         digest, problems, size = blake2b(digest_size=8), [], 0
         for problem in read_problems(path, name):
             digest.update(msgspec.json.encode(problem))
@@ -70,6 +67,18 @@ def load(
     return list(chosen.values())
 
 
+def locate(
+    given: str, folder: Path | None, notify: Callable[[str], None], named: dict[str, Source]
+) -> tuple[str, Path]:
+    """A set's name and its file."""
+    path, name = Path(given).expanduser(), _named(given)
+    if name in named and not path.is_file():
+        return name, _in_folder(folder, name, named[name].split) if folder else _from_hub(name, named[name], notify)
+    if path.exists() or path.suffix:
+        return Path(path.name.removesuffix(".gz")).stem, path
+    raise SurefootError(f"{given} is no file, and none of {', '.join(named)}{f' or {TABLE_1}' * (named is NAMED)}.")
+
+
 def _expand(spelled: str) -> list[str]:
     names = [spelled] if Path(spelled).exists() else [name.strip() for name in spelled.split(",") if name.strip()]
     return [each for name in names for each in (list(NAMED)[:5] if plain_name(name) == TABLE_1 else [name])]
@@ -79,10 +88,9 @@ def _named(spelled: str) -> str:
     return plain_name(spelled).replace("aime20", "aime").replace("amc20", "amc")
 
 
-def _in_folder(folder: Path, name: str) -> Path:
+def _in_folder(folder: Path, name: str, split: str) -> Path:
     if not folder.is_dir():
         raise SurefootError(f"{folder} is not a folder.")
-    split = NAMED[name].split
     for entry in sorted(folder.iterdir()):
         if _named(entry.name.partition(".")[0]) == name:
             inside = [path for each in ("test", split) for path in sorted(entry.rglob(f"{each}*"))]
@@ -92,12 +100,12 @@ def _in_folder(folder: Path, name: str) -> Path:
     raise SurefootError(f"{folder} has no {name}.jsonl (or .json, .csv, .parquet), and no {name}/test.jsonl.")
 
 
-def _from_hub(name: str, notify: Callable[[str], None]) -> Path:
+def _from_hub(name: str, source: Source, notify: Callable[[str], None]) -> Path:
     if not find_spec("huggingface_hub"):
         raise SurefootError(f"Downloading {name} needs the 'eval' extra. Or give --data a folder that holds it.")
     from surefoot.engines.hub import fetch_split
 
-    repository, config, split, _ = NAMED[name]
+    repository, config, split, _ = source
     notify(f"Reading {name} from Hugging Face: {repository}.")
     try:
         return fetch_split(repository, config, split)

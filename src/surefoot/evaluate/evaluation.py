@@ -26,7 +26,7 @@ from surefoot.records.runs import BASE
 from surefoot.run.tasks import together
 
 CAP, EMBEDDED_CAP = 32768, 8192
-_EMBEDDED_SLOTS = 4
+EMBEDDED_SLOTS = 4
 _GRADERS = 2
 
 
@@ -56,11 +56,11 @@ async def evaluate(plan: Plan, progress: Progress) -> int:
         store = stack.enter_context(open_store(plan.out))
         cap = plan.max_tokens or (store.manifest.settings["max_tokens"] if store.manifest else None)
         longest = max(len(problem.problem.encode()) for each in plan.benchmarks for problem in each.problems)
-        window, slots = (cap or EMBEDDED_CAP) + fleet.PROMPT_ROOM + longest // 2, plan.concurrency or _EMBEDDED_SLOTS
+        window, slots = (cap or EMBEDDED_CAP) + fleet.PROMPT_ROOM + longest // 2, plan.concurrency or EMBEDDED_SLOTS
         urls = await fleet.open_engines(stack, plan.engines, plan.model, window, slots, progress.say)
         engines = list(urls)
         setup = Setup(
-            sampling=replace(plan.sampling, max_tokens=cap or _cap_for(engines)),
+            sampling=replace(plan.sampling, max_tokens=cap or cap_for(engines)),
             instruction=plan.instruction,
             system=plan.system,
             fork=plan.fork,
@@ -81,7 +81,7 @@ async def evaluate(plan: Plan, progress: Progress) -> int:
         return await _Evaluation(plan, setup, store, steerings, progress).run(engines, check)
 
 
-def _cap_for(engines: Sequence[Engine]) -> int:
+def cap_for(engines: Sequence[Engine]) -> int:
     if engines[0].kind.startswith("embedded"):
         return EMBEDDED_CAP
     windows = [engine.window for engine in engines if engine.window]
@@ -100,12 +100,12 @@ async def _settings(plan: Plan, setup: Setup, engines: Sequence[Engine]) -> dict
         "instruction": plan.instruction,
         "system": plan.system,
         "fork": plan.fork,
-        "pool": plan.pool and _digest(plan.pool),
-        "detector": plan.detector and _digest(plan.detector),
+        "pool": plan.pool and digest_of(plan.pool),
+        "detector": plan.detector and digest_of(plan.detector),
     }
 
 
-def _digest(path: str) -> str:
+def digest_of(path: str) -> str:
     with Path(path).expanduser().open("rb") as file:
         return file_digest(file, "sha256").hexdigest()[:16]
 
@@ -140,17 +140,12 @@ class _Evaluation:
 
         methods, progress = self._plan.methods, self._progress
         planned = len(methods) * sum(len(each.problems) * each.samples for each in self._plan.benchmarks)
-        progress.start(planned, planned - sum(len(job.methods) for job in self._jobs(methods)))
-        showing = asyncio.create_task(progress.keep_showing())
-        try:
+        async with progress.showing(planned, planned - sum(len(job.methods) for job in self._jobs(methods))):
             failed = await phase([method for method in methods if not method.needs_rate])
             if later := [method for method in methods if method.needs_rate]:
                 rates = {method.name: self._store.rate_for(method, "paper") for method in later}
                 later = [replace(each, parameters=each.parameters | {"rate": rates[each.name]}) for each in later]
                 failed += await phase(later)
-        finally:
-            showing.cancel()
-            await asyncio.wait([showing])
         return failed
 
     def _samples(self, job: Job) -> dict[str, Sample]:

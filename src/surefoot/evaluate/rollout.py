@@ -34,8 +34,16 @@ class Setup:
     """NoWait's tokens."""
 
     def messages(self, problem: str) -> Messages:
-        question = {"role": "user", "content": f"{problem}\n\n{self.instruction}".strip()}
-        return [{"role": "system", "content": self.system}, question] if self.system else [question]
+        return messages_for(problem, self.instruction, self.system)
+
+
+def messages_for(problem: str, instruction: str, system: str | None) -> Messages:
+    question = {"role": "user", "content": f"{problem}\n\n{instruction}".strip()}
+    return [{"role": "system", "content": system}, question] if system else [question]
+
+
+def seed_for(seed: int | None, problem: Problem, sample: int) -> int:
+    return crc32(f"{seed} {problem.id} {sample}".encode()) >> 1
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ class _Layout:
 
 async def roll_out(setup: Setup, sample: Sample, method: Method, branches: Branches) -> Rollout:
     problem, layout = sample.problem, _Layout()
-    seed = crc32(f"{setup.sampling.seed} {problem.id} {sample.number}".encode()) >> 1
+    seed = seed_for(setup.sampling.seed, problem, sample.number)
     sampling = replace(setup.sampling, seed=seed, banned=setup.banned if method.kind == "nowait" else ())
     rule = method.rule(sampling.max_tokens, lambda: layout.ledger.kept + layout.ledger.injected, setup.grader.same)
     estimator = sample.steering.preset.estimator(sample.steering.pool)

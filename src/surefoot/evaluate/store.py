@@ -76,23 +76,35 @@ class Store:
         return float(described["measured_rate"])
 
     def _compare(self, old: dict[str, Any], new: dict[str, Any], whose: str) -> None:
-        changes = [
-            f"{whose}{name} {old.get(name)!r}, not {value!r}" for name, value in new.items() if old.get(name) != value
-        ]
-        if changes:
-            raise SurefootError(f"{self.folder.path} holds a run with {', and '.join(changes)}. {_ADVICE}")
+        require_same(old, new, f"{self.folder.path} holds a run with", whose)
+
+
+def require_same(old: dict[str, Any], new: dict[str, Any], lead: str, whose: str = "") -> None:
+    changes = [
+        f"{whose}{name} {old.get(name)!r}, not {value!r}" for name, value in new.items() if old.get(name) != value
+    ]
+    if changes:
+        raise SurefootError(f"{lead} {', and '.join(changes)}. {_ADVICE}")
+
+
+@contextmanager
+def locked(path: Path, rival: str, mode: int = 0o777) -> Iterator[None]:
+    """Make a folder, and keep other writers out of it."""
+    from filelock import FileLock, Timeout
+
+    try:
+        path.mkdir(mode, parents=True, exist_ok=True)
+        lock = FileLock(path / ".lock", timeout=0).acquire()
+    except Timeout as error:
+        raise SurefootError(f"Another {rival} is writing to {path}.") from error
+    except OSError as error:
+        raise SurefootError(f"Can't write to {path}: {error.strerror}.") from error
+    with lock:
+        yield
 
 
 @contextmanager
 def open_store(path: Path) -> Iterator[Store]:
-    from filelock import FileLock, Timeout
-
-    try:
-        (path / "branches").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / ".lock", timeout=0).acquire()
-    except Timeout as error:
-        raise SurefootError(f"Another evaluation is writing to {path}.") from error
-    except OSError as error:
-        raise SurefootError(f"Can't write to {path}: {error.strerror}.") from error
-    with lock:
+    with locked(path, "evaluation"):
+        (path / "branches").mkdir(exist_ok=True)
         yield Store(Folder(path))

@@ -40,21 +40,33 @@ class Necessity:
     def fit(cls, table: Table) -> "Necessity":
         matrix, idf = _design(table)
         labels, weights = ~table.necessary, table.weights
-        penalty = np.full(matrix.shape[1], _PENALTY)
-        penalty[-1] = 1e-3
 
         # A fit is overconfident on problems that it has not seen, the more so in a small pool. Scaling its logits
         # by how they did on held-out problems is what lets τ mean the same in every pool.
-        held_out = np.zeros(len(table))
-        for fold in range(_FOLDS):
-            unseen = table.groups % _FOLDS == fold
-            held_out[unseen] = matrix.times(logistic.fit(matrix, labels, weights * ~unseen, penalty))[unseen]
-        slope, intercept = _calibrate(held_out, labels, weights)
+        slope, intercept = _calibrate(_held_out(matrix, table), labels, weights)
 
-        fitted = logistic.fit(matrix, labels, weights, penalty) * slope
+        fitted = logistic.fit(matrix, labels, weights, _penalty(matrix)) * slope
         fitted[-1] += intercept
         coefficients = fitted[: idf.size].reshape(idf.shape)
         return cls(idf.astype(np.float32), coefficients.astype(np.float32), fitted[idf.size :])
+
+
+def held_out_logits(table: Table) -> NDArray[Any]:
+    """Each unit's score from a fit that saw nothing of its problem."""
+    return _held_out(_design(table)[0], table)
+
+
+def _held_out(matrix: logistic.Sparse, table: Table) -> NDArray[Any]:
+    logits = np.zeros(len(table))
+    for fold in range(_FOLDS):
+        unseen = table.groups % _FOLDS == fold
+        fitted = logistic.fit(matrix, ~table.necessary, table.weights * ~unseen, _penalty(matrix))
+        logits[unseen] = matrix.times(fitted)[unseen]
+    return logits
+
+
+def _penalty(matrix: logistic.Sparse) -> NDArray[Any]:
+    return np.r_[np.full(matrix.shape[1] - 1, _PENALTY), 1e-3]  # type: ignore[no-any-return]
 
 
 def _situations(rows: NDArray[Any]) -> NDArray[Any]:

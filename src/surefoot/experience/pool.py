@@ -23,6 +23,7 @@ from surefoot.text import terms
 VERSION = 1
 K = 30
 MAX_UNITS = 2_000_000
+WINDOW = 300
 _FIT = "necessity-1"  # names what is cached in the file; any other cache is ignored and fitted again
 _SLACK = 1e-6
 
@@ -78,7 +79,10 @@ class Experience:
         texts = table.texts
         return vote, tuple(
             Neighbour(
-                table.ids[i], "necessary" if found else "unnecessary", score, "".join(texts[i]) if texts else None
+                table.ids[i],
+                "necessary" if found else "unnecessary",
+                score,
+                ("".join(texts[i]) or None) if texts else None,
             )
             for i, found, score in zip(
                 shown.tolist(), table.necessary[shown].tolist(), scores[shown].tolist(), strict=True
@@ -104,11 +108,11 @@ class Pool:
         return len(self._experience.table)
 
     @classmethod
-    def build(cls, units: Iterable[Unit], *, keep_text: bool = True, window: int = 300, credit: str = "") -> "Pool":
+    def build(cls, units: Iterable[Unit], *, keep_text: bool = True, window: int = WINDOW, credit: str = "") -> "Pool":
         """Any class balance will do. `window` is the characters kept on each side of an onset."""
         if not 0 < window <= CONTEXT:
             raise SurefootError(f"A pool's window must be from 1 to {CONTEXT} characters, not {window}.")
-        return cls(Experience(Table.of(_limited(units), window, keep_text), "The pool"), credit)
+        return cls(Experience(Table.of(limited(units), window, keep_text), "The pool"), credit)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         experience = self._experience
@@ -140,8 +144,16 @@ def experience_of(pool: Pool) -> Experience:
     return pool._experience
 
 
-def _limited(units: Iterable[Unit]) -> Iterable[Unit]:
-    for number, unit in enumerate(units):
-        if number == MAX_UNITS:
-            raise SurefootError(f"A pool holds at most {MAX_UNITS:,} units.")
+def credit_of(pool: Pool) -> str:
+    return pool._credit
+
+
+def require_room(units: int) -> None:
+    if units > MAX_UNITS:
+        raise SurefootError(f"A pool holds at most {MAX_UNITS:,} units.")
+
+
+def limited(units: Iterable[Unit]) -> Iterable[Unit]:
+    for number, unit in enumerate(units, 1):
+        require_room(number)
         yield unit

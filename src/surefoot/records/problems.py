@@ -78,7 +78,7 @@ def _checked(text: str, row: Row) -> str:
     return text
 
 
-def read_problems(path: Path, benchmark: str) -> Iterator[Problem]:
+def read_problems(path: Path, benchmark: str, need_answer: bool = True) -> Iterator[Problem]:
     """Any fault stops the reading: a score on part of a set would pass for a score on all of it."""
     seen: dict[str, str] = {}
     for row in read_table(path, _PROBLEM):
@@ -93,6 +93,12 @@ def read_problems(path: Path, benchmark: str) -> Iterator[Problem]:
         if len(seen) == MAX_PROBLEMS:
             raise SurefootError(f"{path} has over {MAX_PROBLEMS:,} problems, which is the limit.")
         seen[name] = row.where.removeprefix(f"{path}, ")
-        yield Problem(benchmark, name, _checked(text.replace("\r\n", "\n").strip(), row), reference_of(row))
+        try:
+            answer = reference_of(row)
+        except SurefootError:
+            if need_answer:
+                raise
+            answer = ""
+        yield Problem(benchmark, name, _checked(text.replace("\r\n", "\n").strip(), row), answer)
     if not seen:
         raise SurefootError(f"{path} holds no problems.")

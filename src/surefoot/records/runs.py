@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +14,7 @@ from surefoot.records import atomic, journal
 FORMAT, VERSION = "surefoot.run", 1
 BASE = "base"
 
+T = TypeVar("T")
 Verdict = Literal["correct", "wrong", "no_answer", "grader_error"]
 
 
@@ -96,6 +97,22 @@ class Rollout(Struct, kw_only=True):
     text: str
 
 
+def read_manifest(path: Path, kind: type[T], format: str, version: int) -> T:
+    try:
+        fields = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        if fields.get("format") != format:
+            raise SurefootError(f"{path} is not the record of a {format.replace('.', ' ')}.")
+        if fields.get("version") != version:
+            raise SurefootError(f"{path} has a format that this release lacks: upgrade surefoot.")
+        return msgspec.convert(fields, kind)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise SurefootError(f"{path} is damaged ({error}).") from error
+
+
+def write_manifest(path: Path, manifest: object) -> None:
+    atomic.write(path, msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -111,18 +128,10 @@ class Folder:
         path = self.manifest_file
         if not path.is_file():
             raise SurefootError(f"{self.path} holds no run: give the folder that `surefoot eval --out` wrote.")
-        try:
-            fields = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-            if fields.get("format") != FORMAT:
-                raise SurefootError(f"{path} is not the record of a surefoot run.")
-            if fields.get("version") != VERSION:
-                raise SurefootError(f"{path} has a format that this release lacks: upgrade surefoot.")
-            return msgspec.convert(fields, Manifest)
-        except (msgspec.MsgspecError, UnicodeError) as error:
-            raise SurefootError(f"{path} is damaged ({error}).") from error
+        return read_manifest(path, Manifest, FORMAT, VERSION)
 
     def save(self, manifest: Manifest) -> None:
-        atomic.write(self.manifest_file, msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
+        write_manifest(self.manifest_file, manifest)
 
     def rollouts(self, repair: bool = False) -> Iterator[tuple[int, Rollout]]:
         return journal.read(self.rollouts_file, Rollout, repair)

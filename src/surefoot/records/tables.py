@@ -77,7 +77,8 @@ def _find_header(head: list[str], wanted: tuple[str, ...], path: Path) -> tuple[
             names = [plain_name(name) for name in line.split(delimiter)]
             if sum(map(bool, names)) > 1 and set(names) & set(wanted):
                 return number, delimiter
-    raise SurefootError(f"{path}, line 1: expected a header with a column '{wanted[0]}', and one for the answer.")
+    other = "id" if wanted[0] == "label" else "answer"
+    raise SurefootError(f"{path}, line 1: expected a header with a column '{wanted[0]}', and one for the {other}.")
 
 
 def _parquet(path: Path) -> Iterator[Row]:

@@ -29,7 +29,7 @@ def read_traces(path: Path, on_error: OnError = fail) -> Iterator[Trace]:
 
     for row in read_rows(path, report, plain="text"):
         try:
-            text = _text(row)
+            text = text_of(row)
         except SurefootError as error:
             report(error)
             continue
@@ -40,7 +40,7 @@ def read_traces(path: Path, on_error: OnError = fail) -> Iterator[Trace]:
         raise SurefootError(f"{'Standard input' if str(path) == '-' else path} holds no traces.")
 
 
-def _text(row: Row) -> str:
+def text_of(row: Row) -> str:
     values = {name: row.fields.get(name) for name in THINKING_FIELDS + OUTPUT_FIELDS}
     given = {name: value for name, value in values.items() if value is not None}
     texts = {name: value for name, value in given.items() if isinstance(value, str)}

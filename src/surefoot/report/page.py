@@ -14,16 +14,23 @@ from surefoot.report.summary import Summary
 _ASSETS = Path(__file__).with_name("assets")
 
 
-def as_html(summary: Summary) -> str:
+def render(template: Path, **values: object) -> str:
+    """Templates get the style sheet, and a filter that makes an inline element's hash for the security policy."""
     require_extra("The HTML report", "eval", "jinja2")
     import jinja2
 
-    template, style, script = ((_ASSETS / name).read_text("utf-8") for name in ("page.html", "page.css", "viewer.js"))
+    loader = jinja2.FileSystemLoader([template.parent, _ASSETS])
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["digest"] = lambda text: b64encode(sha256(text.encode()).digest()).decode()
+    return environment.get_template(template.name).render(style=(_ASSETS / "page.css").read_text("utf-8"), **values)
+
+
+def as_html(summary: Summary) -> str:
     shown, total = traces.samples(summary)
     methods = [name for name in summary.methods if name != BASE]
     data = msgspec.json.encode({"methods": methods, "samples": list(map(msgspec.Raw, shown))}).decode()
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(template).render(
+    return render(
+        _ASSETS / "page.html",
         summary=summary,
         tables=tables.tables(summary),
         trade_off=plots.trade_off(summary),
@@ -31,7 +38,5 @@ def as_html(summary: Summary) -> str:
         shown=len(shown),
         total=total,
         data=data.replace("<", "\\u003c"),  # so that no text can close the element that holds it
-        style=style,
-        script=script,
-        hashes=[b64encode(sha256(each.encode()).digest()).decode() for each in (style, script)],
+        script=(_ASSETS / "viewer.js").read_text("utf-8"),
     )

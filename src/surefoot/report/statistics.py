@@ -1,7 +1,7 @@
 """One method's figures, and how they differ from base on the same samples."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,19 @@ _FEW_CHANGED = 10  # problems
 _MEANS = ("tokens", "thinking_tokens", "injected_tokens", "discarded_tokens", "probe_tokens", "seconds")
 
 Interval = tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Share:
+    value: float | None
+    """None if it is a share of nothing."""
+    interval: Interval
+
+    def spell(self, scale: int = 100, digits: int = 1) -> str:
+        if self.value is None:
+            return "–"
+        value, *ends = (f"{each * scale:.{digits}f}" for each in (self.value, *(self.interval or ())))
+        return value + "%" * (scale == 100) + (f" ({ends[0]} to {ends[1]})" if ends else "")
 
 
 @dataclass(frozen=True)
@@ -96,6 +109,20 @@ def compare(pairs: Sequence[tuple[Score, Score]]) -> Paired:
         tokens_interval = least, most
     flips = [other.right for base, other in pairs if base.right != other.right]
     return Paired(len(pairs), accuracy, accuracy_interval, tokens, tokens_interval, sum(flips), len(flips) - sum(flips))
+
+
+def shares(ratios: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> list[Share]:
+    """Ratios of sums, given as each problem's part and whole, with 95% intervals from resampling the problems."""
+    sums = np.array([column for ratio in ratios for column in ratio], float).T
+    drawn, made = _resampled(sums, [""] * len(sums)), []
+    for column in range(0, sums.shape[1], 2):
+        (part, whole), (parts, wholes) = sums[:, column : column + 2].sum(0), drawn[:, column : column + 2].T
+        interval = None
+        if np.count_nonzero(sums[:, column + 1]) > 1:
+            low, high = np.quantile(parts[wholes > 0] / wholes[wholes > 0], [_TAIL, 1 - _TAIL]).tolist()
+            interval = (low, high) if low < high else None  # a bootstrap can't draw what it has not seen
+        made.append(Share(float(part / whole) if whole else None, interval))
+    return made
 
 
 def _changes(sums: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -108,15 +108,19 @@ def as_text(table: Table) -> list[str]:
 
 
 def as_markdown(summary: Summary) -> str:
+    return markdown_of(summary.title, tables(summary), summary.notes)
+
+
+def markdown_of(title: str, made: list[Table], notes: list[str]) -> str:
     def plain(text: str) -> str:
         return re.sub(r"[\\|<>\[\]*_&]", r"\\\g<0>", " ".join(text.split()))
 
-    lines = [plain(summary.title)]
-    for table in tables(summary):
+    lines = [plain(title)]
+    for table in made:
         rule = "|" + "".join("---|" if n < table.labels else "--:|" for n in range(len(table.header)))
         head, *rows = (f"| {' | '.join(map(plain, row))} |" for row in (table.header, *table.rows))
         lines += ["", f"### {table.title}", "", head, rule, *rows, "", table.caption]
-    return "\n".join([*lines, "", *(f"- {plain(note)}" for note in summary.notes)]) + "\n"
+    return "\n".join([*lines, "", *(f"- {plain(note)}" for note in notes)]) + "\n"
 
 
 def as_csv(summary: Summary) -> str:
@@ -131,15 +135,15 @@ def as_csv(summary: Summary) -> str:
                 paired += [pair.accuracy_change, *(pair.accuracy_interval or (None, None))]
                 paired += [pair.tokens_change, *(pair.tokens_interval or (None, None))]
             rows.append([benchmark, name, *(getattr(each, field) for field in own), *paired])
-    return _csv(rows)
+    return csv_of(rows)
 
 
 def rollouts_as_csv(summary: Summary) -> str:
     names = [name for name in Score._fields if name != "offset"]
-    return _csv([names, *([getattr(each, name) for name in names] for each in summary.scores)])
+    return csv_of([names, *([getattr(each, name) for name in names] for each in summary.scores)])
 
 
-def _csv(rows: Iterable[Iterable[Any]]) -> str:
+def csv_of(rows: Iterable[Iterable[Any]]) -> str:
     def cell(value: Any) -> Any:
         if isinstance(value, str):  # a spreadsheet would run what starts like a formula
             printable = "".join(each if each.isprintable() else " " for each in value)

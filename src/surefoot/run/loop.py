@@ -1,6 +1,5 @@
 """The one loop that drives a Controller over an engine. A request is made of legs, and each cut starts a new one."""
 
-import asyncio
 import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
@@ -11,6 +10,7 @@ from surefoot.control.events import Conclusion, Decision, Event, Failure, Outcom
 from surefoot.engines.base import Engine, Messages, Piece, Sampling
 from surefoot.errors import EngineError, TooLongError
 from surefoot.run.reply import Reply, does_not_think
+from surefoot.run.tasks import aside
 from surefoot.text.thinking import Part
 
 _CHARACTERS_A_TOKEN = 3.5  # for engines that can't count
@@ -153,7 +153,7 @@ class Run:
                 continue
             self._question, result = waiting, None
             if isinstance(waiting, Question):
-                result = await asyncio.to_thread(waiting.ask)
+                result = await aside(waiting.ask)
             elif may_cut and stream:
                 await stream.aclose()  # or the engine would write on, unseen and uncounted
                 paused, result = True, await self._probe(waiting)

@@ -6,21 +6,29 @@ from surefoot.control.controller import BaseController
 from surefoot.control.events import Decision, Event
 from surefoot.experience.pool import Pool
 from surefoot.presets import FilePath, Steering
-from surefoot.text.thinking import HARMONY, TAGS
+from surefoot.text.thinking import HARMONY, TAGS, Format
 
 _MARKED = re.compile(r"\s*(?:<think>|<\|channel\|>|<\|start\|>assistant)")
 _AFTER_A_PROMPT = re.compile(r"assistant\W{0,3}\s*(?=<think>|<\|channel\|>analysis)", re.IGNORECASE)
 _ON_ITS_OWN_LINE = re.compile(r"\n(?=<think>)")
 
 
-def shadow_events(text: str, steering: Steering, tools: bool = False) -> list[Event]:
-    """`text` is raw output, a thought with no opening marker, or a transcript, of which the last reply is read."""
+def reply_in(text: str) -> tuple[str, Format | None]:
+    """`text` is raw output, a thought with no opening marker, or a transcript, of which the last reply is taken.
+
+    Returns it with the format of the thought that it starts in, if that is open.
+    """
     opened = None
     if not _MARKED.match(text):
         if prompts := list(_AFTER_A_PROMPT.finditer(text)) or list(_ON_ITS_OWN_LINE.finditer(text))[:1]:
             text = text[prompts[-1].end() :].rjust(len(text))  # blanks in the prompt's place keep the offsets
         else:
             opened = HARMONY if "<|end|>" in text else TAGS
+    return text, opened
+
+
+def shadow_events(text: str, steering: Steering, tools: bool = False) -> list[Event]:
+    text, opened = reply_in(text)
     controller = BaseController(*steering.parts(tools), opened=opened, shadow=True, strict=True)
     return controller.feed(text) + controller.close()
 

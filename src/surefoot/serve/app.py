@@ -13,6 +13,7 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from surefoot.run.tasks import aside
 from surefoot.serve import savings
 from surefoot.serve.account import Account
 from surefoot.serve.client import Client
@@ -236,7 +237,7 @@ class Proxy:
     async def _estimate(self, account: Account, work: Callable[[], None]) -> None:
         try:
             async with self._estimating:  # more threads would only take the interpreter from the streams
-                await asyncio.to_thread(work)
+                await aside(work)
         except Exception as error:
             account.warning, account.choices = f"{type(error).__name__}: {error}", []
             self.metrics.dropped.labels("estimate").inc()

@@ -6,6 +6,7 @@ from time import monotonic
 from surefoot.control.controller import BaseController
 from surefoot.control.events import Question, Steer
 from surefoot.run.loop import room_to_resume
+from surefoot.run.tasks import aside
 from surefoot.serve import chunks
 from surefoot.serve.ask import Body
 from surefoot.serve.dialects.base import Order, Written
@@ -108,7 +109,7 @@ class Strand:
         """Respond to the Controller until it has nothing more to ask, or a cut has been made."""
         while waiting:
             if isinstance(waiting, Question):
-                waiting = self.transcript.reply(await asyncio.to_thread(waiting.ask))
+                waiting = self.transcript.reply(await aside(waiting.ask))
                 continue
             try:
                 return await self._cut(incoming, waiting)

@@ -176,9 +176,9 @@ class Transcript:
         self.drain(self.pass_on(self._controller.feed(text)))
 
     def drain(self, waiting: Steer | Question | None) -> None:
-        """Go on where there can be no cut."""
+        """Go on where there can be no cut. Slow work is passed over, since it would stop every other stream."""
         while waiting:
-            waiting = self.reply(waiting.ask()) if isinstance(waiting, Question) else self.decline(waiting, "late")
+            waiting = self.reply(None) if isinstance(waiting, Question) else self.decline(waiting, "late")
 
     def _leave_thought(self, following: str = "") -> None:
         if self._reading in ("field", "raw"):

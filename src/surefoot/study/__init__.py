@@ -1,1 +1,1 @@
-"""Making detectors and pools from labelled traces. Needs the `train` extra."""
+"""From a model's rollouts to labels, and from labels to pools, detectors and figures."""

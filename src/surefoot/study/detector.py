@@ -15,7 +15,9 @@ from sklearn.neural_network import MLPClassifier
 from surefoot.detect import features
 from surefoot.detect.stacked import Cues, Head, StackedDetector, may_be_onset
 from surefoot.experience.logistic import sigmoid
-from surefoot.study.corpus import Span, Trace
+from surefoot.presets import Steering
+from surefoot.study.corpus import Trace
+from surefoot.study.recipes import onsets_of, starts
 from surefoot.text.sentences import Sentence, split
 
 INNER_FOLDS = 4
@@ -37,6 +39,7 @@ class _Table:
 
 
 def train_detector(traces: Sequence[Trace], buckets: int = 1 << 18) -> StackedDetector:
+    """What the labels give no example of, such as a rethink, is taken over from the shipped detector."""
     table = _tabulate(traces, buckets)
     # The second stage must see the first as it will be in use: on problems that it was not fitted to.
     fold = np.array([trace.fold(INNER_FOLDS, salt=1) for trace in traces])[table.trace]
@@ -48,29 +51,34 @@ def train_detector(traces: Sequence[Trace], buckets: int = 1 << 18) -> StackedDe
     labels = table.labels
 
     asked = may_be_onset(scores.T)
-    layers, chances = _fit_head(context, labels["onset"], asked, 1.0 + labels["rethink"], penalty=0.05)
-    onset = Head(*layers, _onset_threshold(chances * asked, labels))
+    heads = dict(Steering.of().detector.heads)
+    if _mixed(labels["onset"][asked]):
+        layers, chances = _fit_head(context, labels["onset"], asked, 1.0 + labels["rethink"], penalty=0.05)
+        rethink = labels["rethink"]
+        heads["onset"] = Head(*layers, best_threshold(chances * asked, labels["onset"], rethink, rethink.sum())[1])
 
     # Long traces have most of the onsets, but a thought is ended only once.
     weight = 3 / np.sqrt(np.bincount(table.trace, labels["onset"]) + 1)[table.trace]
-    layers, _ = _fit_head(context, labels["after_answer"], labels["onset"], weight, penalty=1.0)
-    answered = Head(*layers, ANSWERED_THRESHOLD)
-    return StackedDetector(_fit_cues(table, fold >= 0), {"onset": onset, "answered": answered})
+    if _mixed(labels["after_answer"][labels["onset"]]):
+        layers, _ = _fit_head(context, labels["after_answer"], labels["onset"], weight, penalty=1.0)
+        heads["answered"] = Head(*layers, ANSWERED_THRESHOLD)
+    return StackedDetector(_fit_cues(table, fold >= 0), heads)
+
+
+def _mixed(labels: NDArray[Any]) -> bool:
+    return bool(labels.any() and not labels.all())
 
 
 def _label(trace: Trace, sentence: Sentence) -> dict[str, bool]:
-    def starts(spans: Sequence[Span]) -> bool:
-        return any(sentence.start <= start < sentence.end for start, _ in spans)
-
-    onset = any(starts(check.onsets) for check in trace.rechecks)
+    onset, rethink = starts(sentence, onsets_of(trace)), starts(sentence, trace.rethinks)
     return {
         "onset": onset,
-        "rethink": starts(trace.rethinks),
+        "rethink": rethink,
         "answer": trace.answered_by(sentence.end) and not trace.answered_by(sentence.start),
         "checking": any(check.onsets[0][1] <= sentence.start < check.end for check in trace.rechecks),
         "verdict": any(sentence.start < check.end <= sentence.end for check in trace.rechecks),
         "onset_not_rethink": onset,
-        "reflective": onset or starts(trace.rethinks) or starts(trace.corrections),
+        "reflective": onset or rethink or starts(sentence, trace.corrections),
         "after_answer": trace.answered_by(sentence.start),
     }
 
@@ -91,8 +99,13 @@ def _fit_cues(table: _Table, rows: NDArray[Any]) -> Cues:
     # Only the first answer is labelled, so what follows it is no evidence either way.
     among = {"answer": ~table.labels["after_answer"], "onset_not_rethink": table.labels["reflective"]}
     weights, bias = [], []
-    for cue in features.CUES:
+    for number, cue in enumerate(features.CUES):
         used = rows & among.get(cue, True)
+        if not _mixed(table.labels[cue][used]):
+            shipped = Steering.of().detector.cues
+            weights.append(shipped.weights[:, number] * shipped.step[number])
+            bias.append(shipped.bias[number])
+            continue
         model = LogisticRegression(C=0.25, solver="liblinear", dual=True, tol=1.0, random_state=0)
         model.fit(table.wording[used], table.labels[cue][used])
         weights.append(model.coef_[0])
@@ -131,10 +144,15 @@ def _fit_head(
     return (inner, inner_bias, outer, bias), sigmoid(logits)
 
 
-def _onset_threshold(chances: NDArray[Any], labels: dict[str, NDArray[Any]]) -> float:
+def best_threshold(
+    chances: NDArray[Any], onset: NDArray[Any], rethink: NDArray[Any], rethinks: int
+) -> tuple[tuple[bool, float], float]:
+    """A merit, and the threshold with the best F1 of those that spare enough `rethinks`. Not all need have chances."""
+
     def merit(threshold: float) -> tuple[bool, float]:
         fired = chances > threshold
-        f1 = 2 * (fired & labels["onset"]).sum() / (fired.sum() + labels["onset"].sum())
-        return (fired & labels["rethink"]).sum() <= MOST_RETHINKS * labels["rethink"].sum(), f1
+        f1 = 2 * (fired & onset).sum() / max(fired.sum() + onset.sum(), 1)
+        return (fired & rethink).sum() <= MOST_RETHINKS * rethinks, f1
 
-    return max((percent / 100 for percent in range(20, 95, 2)), key=merit)
+    best = max((percent / 100 for percent in range(20, 95, 2)), key=merit)
+    return merit(best), best

@@ -1,0 +1,71 @@
+"""surefoot annotate"""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from surefoot.cli import options, stages
+from surefoot.cli.terminal import Complaints, notify, show
+from surefoot.errors import SurefootError
+from surefoot.evaluate.progress import Progress
+from surefoot.study.corpus import manifest_of, traces_file
+from surefoot.study.store import Store, open_store
+
+
+@click.command("annotate")
+@click.argument("source", type=click.Path(exists=True, path_type=Path, allow_dash=True))
+@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Label a copy here, and leave SOURCE be.")
+@click.option("--limit", type=stages.COUNT, help="Only the first so many traces.")
+@stages.judging
+@click.option("--estimate", is_flag=True, help="Say what the judge would cost, and ask it nothing.")
+@options.setting(
+    "engine",
+    "With no judge, probe the traces' model here: a URL for each replica, 'local' or 'transformers'.",
+    metavar="URL",
+    multiple=True,
+)
+@options.model
+@stages.concurrency
+@options.config
+@options.as_json
+@click.pass_context
+def command(
+    ctx: click.Context, /, source: Path, out: Path | None, limit: int | None, as_json: bool, **given: Any
+) -> None:
+    """Label the rechecks in traces: by a judge, by probing their model, or by their text alone.
+
+    SOURCE is a folder from `collect`, or with --out whatever `collect --from` reads. A folder has one labeller. Stop it
+    at any time: the same command goes on where it was, and asks nothing twice.
+    """
+    paid, skip, rejected = stages.terms(given), Complaints(), 0
+    if given["estimate"] and not paid:
+        raise SurefootError("--estimate is of a judge's cost, so it needs --judge.")
+    if out is None and not (source.is_dir() and manifest_of(source)):
+        raise SurefootError(f"{source} is not a folder from `surefoot collect`: give --out a folder for the labels.")
+    with open_store(out or source) as store:
+        if store.folder.resolve() != source.resolve():
+            stages.take(store, source, skip, limit)
+            limit = None
+        traces_file(store.folder)
+        if paid and given["estimate"]:
+            show(stages.estimate(store, paid, given, limit))
+            ctx.exit(skip.finish())
+        elif paid:
+            rejected = stages.resumable(stages.judge(store, paid, given, limit))
+        else:
+            stages.resumable(_without_a_judge(store, given, limit))
+        stages.print_tally(store, as_json)
+    if rejected:
+        raise SurefootError(f"The judge rejected {rejected:,} traces. If they were too long, give a smaller --window.")
+    ctx.exit(skip.finish())
+
+
+async def _without_a_judge(store: Store, given: stages.Given, limit: int | None) -> None:
+    async with AsyncExitStack() as stack:
+        engines = list(await stages.open_engines(stack, given)) if given["engine"] or given["model"] else []
+        if not engines:
+            notify("With neither --judge nor --engine, only the text's own signs are read.")
+        labelling = stages.unjudged(stack, store, next(iter(engines), None), given, Progress("traces"))
+        await stages.label_the_rest(labelling, engines, given, limit)

@@ -1,0 +1,49 @@
+"""surefoot collect"""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from surefoot.cli import options, stages
+from surefoot.cli.terminal import Complaints, show
+from surefoot.evaluate.progress import Progress
+from surefoot.study.collect import Harvest
+from surefoot.study.store import Store, open_store
+
+
+@click.command("collect")
+@stages.out
+@click.option(
+    "--from",
+    "sources",
+    multiple=True,
+    type=click.Path(path_type=Path, readable=False),
+    metavar="PATH",
+    help="Import, and run no model: traces as `replay` reads them, a proxy's record, or an eval's folder.",
+)
+@click.option("--limit", type=stages.COUNT, help="Only so many problems, or traces, of each source.")
+@stages.collecting
+@stages.concurrency
+@options.config
+@click.pass_context
+def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given: Any) -> None:
+    """Gather a model's unsteered thinking, for `annotate` to label.
+
+    Stop it at any time: the same command goes on where it was. More problems and traces can be added to a folder.
+    """
+    skip, failed = Complaints(), 0
+    plan = stages.harvest(given) if given["problems"] or not sources else None
+    with open_store(out) as store:
+        for source in sources:
+            stages.take(store, source, skip, given["limit"])
+        if plan:
+            failed = stages.resumable(_collect(plan, store, given))
+        show(f"{out} holds {len(store.traces):,} traces.")
+    ctx.exit(skip.finish() or min(failed, 1))
+
+
+async def _collect(plan: Harvest, store: Store, given: stages.Given) -> int:
+    async with AsyncExitStack() as stack:
+        return await stages.roll_out(plan, store, await stages.open_engines(stack, given), given, Progress())

@@ -1,0 +1,160 @@
+"""surefoot pool"""
+
+import json
+import sys
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from surefoot.cli import options
+from surefoot.cli.terminal import notify, show
+from surefoot.control.protocols import CONTEXT
+from surefoot.errors import SurefootError
+from surefoot.experience.pool import WINDOW, K, Pool, experience_of
+from surefoot.study.health import Health, health, shortcomings
+from surefoot.study.pools import SHIPPED, Gathered, Shape, gather, pool_file
+from surefoot.text.terms import hashed, terms
+
+_LONGEST_QUERY = 100_000  # characters
+
+
+def _balance(_: click.Context, __: click.Parameter, given: str) -> float | None:
+    if given.lower() == "natural":
+        return None
+    first, _colon, second = given.partition(":")
+    if not all(part.strip().isdecimal() and 0 < int(part[:9]) < 10**6 for part in (first, second)):
+        raise click.BadParameter("give 'natural', or unnecessary:necessary in whole numbers, such as 7:3.")
+    return int(first) / (int(first) + int(second))
+
+
+_shaping = options.together(
+    click.option("--out", required=True, type=click.Path(path_type=Path), metavar="FILE", help="The pool to write."),
+    click.option(
+        "--balance",
+        "unnecessary",
+        default="natural",
+        show_default=True,
+        callback=_balance,
+        metavar="U:N",
+        help="Drop units until unnecessary and necessary ones stand so. The paper has 7:3.",
+    ),
+    click.option("--size", type=click.IntRange(K), help="At most so many units. The paper has 10,000."),
+    click.option("--text/--no-text", "keep_text", default=True, help="Keep the units' text, or only hashes of it."),
+)
+
+
+@click.group("pool")
+def command() -> None:
+    """Build, inspect, search and merge pools of past rechecks.
+
+    Wherever a pool is read, 'shipped' names the one that comes with surefoot.
+    """
+
+
+@command.command()
+@click.argument("folders", nargs=-1, required=True, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@_shaping
+@click.option("--add", is_flag=True, help="Keep the units that --out has already.")
+@click.option(
+    "--window", type=click.IntRange(1, CONTEXT), help=f"Characters on each side of an onset.  [default: {WINDOW}]"
+)
+def build(folders: tuple[Path, ...], out: Path, add: bool, **shape: Any) -> None:
+    """Make a pool of the labelled rechecks in FOLDERS."""
+    _make([out] * (add and out.exists()) + list(folders), out, Shape(**shape))
+
+
+@command.command()
+@click.argument("pools", nargs=-1, required=True)
+@_shaping
+def merge(pools: tuple[str, ...], out: Path, **shape: Any) -> None:
+    """Make one pool of several. Where they hold the same recheck, the later one's label counts."""
+    _make(list(pools), out, Shape(**shape))
+
+
+def _make(sources: list[Any], out: Path, shape: Shape) -> None:
+    require_replaceable(out, "pool")
+    gathered = gather(sources, shape)
+    save(gathered, out)
+    if shape.size and len(gathered.table) < shape.size:
+        notify(f"Warning: there are too few rechecks for {shape.size:,} units at this balance.")
+    for warning in shortcomings(gathered.table):
+        notify(f"Warning: {warning}")
+
+
+def require_replaceable(out: Path, kind: str) -> None:
+    """Before any work is done."""
+    if not out.parent.is_dir():
+        raise SurefootError(f"Can't write {out}: there is no folder {out.parent}.")
+    if out.exists() and not zipfile.is_zipfile(out) and (out.is_dir() or out.stat().st_size):
+        raise SurefootError(f"{out} is there already and is no {kind}, so it is not replaced.")
+
+
+def save(gathered: Gathered, out: Path) -> Pool:
+    table = gathered.table
+    notify(f"Fitting to {len(table):,} units.")
+    pool = gathered.pool()
+    pool.save(out)
+    show(
+        f"{out} holds {len(table):,} units, {table.necessary.sum():,} of them necessary. Of {gathered.read:,} read, "
+        f"{gathered.duplicates:,} were duplicates, {gathered.relabelled:,} of those with another label."
+    )
+    return pool
+
+
+@command.command()
+@click.argument("pool", default=SHIPPED)
+@options.as_json
+def info(pool: str, as_json: bool) -> None:
+    """Say what a pool holds, and how well it predicts on problems that it has not seen."""
+    found = health(Pool.load(pool_file(pool)))
+    if as_json:
+        click.echo(json.dumps(asdict(found)))
+    else:
+        print_health(found)
+
+
+def print_health(found: Health) -> None:
+    def listed(counts: dict[str, int]) -> str:
+        names = [f"{name or 'unnamed'} ({count:,})" for name, count in counts.items()]
+        return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+    lines = {
+        "Units": f"{found.units:,} of {found.problems:,} problems, {found.necessary / found.units:.1%} necessary",
+        "Window": f"{found.window} characters each side, {'with' if found.has_text else 'without'} their text",
+        "Models": listed(found.models),
+        "Labellers": listed(found.labellers),
+        "AUC": ", ".join(f"{name} {share.spell(1, 2)}" for name, share in found.auc.items()),
+        "Credit": found.credit,
+    }
+    for name, line in lines.items():
+        if line:
+            show(f"{name:<10} {line}")
+    show("The AUC is within each model, cross-validated by problem, against the pool's own labels.", dim=True)
+    for warning in found.warnings:
+        show(f"Warning: {warning}", fg="yellow")
+
+
+@command.command()
+@click.argument("words", nargs=-1, required=True, metavar="[POOL] TEXT")
+@click.option("--top", type=click.IntRange(1, K), default=5, show_default=True, help="How many units to show.")
+@options.as_json
+def search(words: tuple[str, ...], top: int, as_json: bool) -> None:
+    """Find the past rechecks most like TEXT, and their vote. TEXT ends with an onset, and - is standard input."""
+    if len(words) > 2:
+        raise click.UsageError("Put the text in quotes.")
+    source, text = (SHIPPED, *words)[-2:]
+    text = sys.stdin.buffer.read(_LONGEST_QUERY + 1).decode("utf-8-sig", "replace") if text == "-" else text
+    if not text.strip() or len(text) > _LONGEST_QUERY:
+        raise SurefootError(f"The text must have from 1 to {_LONGEST_QUERY:,} characters.")
+    vote, neighbours = experience_of(Pool.load(pool_file(source))).recall(hashed(terms(text)))
+    if as_json:
+        click.echo(json.dumps({"vote": vote, "neighbours": [asdict(each) for each in neighbours[:top]]}))
+        return
+    show("Too few units share a term for a vote." if vote is None else f"Vote: {vote:.0%} unnecessary", bold=True)
+    for each in neighbours[:top]:
+        show(f"{each.score:6.1f}  {each.label:<11}  {each.id}")
+        if each.text:
+            show(f"        {' '.join(each.text.split())}", dim=True)

@@ -1,0 +1,157 @@
+"""surefoot reproduce"""
+
+import asyncio
+import json
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import msgspec
+
+from surefoot.cli import options, surefoot
+from surefoot.cli.report import print_table
+from surefoot.cli.terminal import notify, show
+from surefoot.engines import connect
+from surefoot.errors import EngineError, SurefootError
+from surefoot.report.summary import Summary
+from surefoot.study.published import METHODS, beside_the_paper
+
+_START_SECONDS = 3600  # the weights may have to be downloaded
+_STOP_SECONDS = 60
+_Flags = dict[str, Any]
+
+
+class _Model(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    engine: str | list[str]
+    launch: list[str] = []
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.engine] if isinstance(self.engine, str) else self.engine
+
+
+class _Config(msgspec.Struct, forbid_unknown_fields=True):
+    models: list[_Model]
+    collect: _Flags = {}
+    annotate: _Flags = {}
+    pool: _Flags = {}
+    detector: _Flags = {}
+    eval: _Flags = {}
+
+
+class _Stage(NamedTuple):
+    words: list[str]
+    done: Path | None
+    """It is not run again once this is there."""
+    live: bool = False
+
+
+@click.command("reproduce")
+@click.argument("config", type=click.Path(path_type=Path, readable=False))
+@click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="Where all is kept.")
+@click.option("--dry-run", is_flag=True, help="Print the commands, and run none.")
+def command(config: Path, out: Path, dry_run: bool) -> None:
+    """Run the paper's whole chain for each model in CONFIG, and print its Table 1 beside the result.
+
+    The chain is collect, annotate, pool build, detector train and eval. The same command goes on where it was.
+    """
+    try:
+        plan = msgspec.convert(options.read_toml(config), _Config)
+    except msgspec.ValidationError as error:
+        raise SurefootError(f"{config}: {error}.") from error
+    folders = {out / model.name.replace("/", "--"): model for model in plan.models}
+    if not folders or len(folders) < len(plan.models) or not all(model.urls for model in plan.models):
+        raise SurefootError(f"{config}: give each of the [[models]] a name of its own, and an engine.")
+    chains = {folder: _chain(plan, model, folder) for folder, model in folders.items()}
+    for stage in (stage for chain in chains.values() for stage in chain):
+        _check(stage.words, config)
+        if dry_run:
+            show(f"surefoot {shlex.join(stage.words)}")
+    if dry_run:
+        return
+    for folder, model in folders.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        for stage in (stage for stage in chains[folder] if not (stage.done and stage.done.exists())):
+            notify(f"\n{model.name}: {stage.words[0]}")
+            with _serving(model if stage.live else None, folder / "engine.log"):
+                # Each in a process of its own, which gives the GPU back when it ends.
+                if subprocess.call([sys.executable, "-m", "surefoot", *stage.words], stdout=sys.stderr.fileno()):
+                    raise SurefootError(
+                        f"{stage.words[0]} failed for {model.name}. The same command goes on from there."
+                    )
+    for folder, model in folders.items():
+        show(f"\n{model.name}", bold=True, end="")
+        print_table(beside_the_paper(model.name, Summary.of(folder / "run")))
+
+
+def _chain(plan: _Config, model: _Model, folder: Path) -> list[_Stage]:
+    corpus, pool, detector = folder / "corpus", folder / "experience.pool", folder / "onsets.detector"
+    engine = {"engine": model.urls, "model": model.name}
+    steered = {"pool": pool, "detector": detector, "method": ",".join(METHODS), "out": folder / "run"}
+    # The pool and the detector are made once, since an evaluation can only go on with the files that it began with.
+    return [
+        _Stage(["collect", *_flags(plan.collect | engine | {"out": corpus})], pool, live=True),
+        _Stage(["annotate", str(corpus), *_flags(plan.annotate)], pool),
+        _Stage(["pool", "build", str(corpus), *_flags(plan.pool | {"out": pool})], pool),
+        _Stage(["detector", "train", str(corpus), *_flags(plan.detector | {"out": detector})], detector),
+        _Stage(["eval", *_flags(plan.eval | engine | steered)], None, live=True),
+    ]
+
+
+def _flags(table: _Flags) -> Iterator[str]:
+    for name, given in table.items():
+        flag = name.replace("_", "-")
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, bool):
+                yield f"--{flag}" if value else f"--no-{flag}"
+            else:
+                yield f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
+def _check(words: list[str], config: Path) -> None:
+    """That a stage takes its flags, before the stages ahead of it have taken days."""
+    ctx, found, rest = click.Context(surefoot), surefoot, words
+    while isinstance(found, click.Group):
+        found, rest = found.get_command(ctx, rest[0]), rest[1:]
+    try:  # a folder that exists stands in for the corpus
+        found.make_context(words[0], [word if word.startswith("--") else "." for word in rest])
+    except click.ClickException as error:
+        raise SurefootError(f"{config}, [{words[0]}]: {error.format_message()}") from error
+
+
+@contextmanager
+def _serving(model: _Model | None, log: Path) -> Iterator[None]:
+    """Launch its engine, unless that runs already or the config doesn't say how."""
+    if not (model and model.launch) or asyncio.run(_answers(model)):
+        yield
+        return
+    notify(f"Starting {model.launch[0]}. Its output goes to {log}.")
+    with log.open("ab") as file:
+        server = subprocess.Popen(model.launch, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+    try:
+        deadline = time.monotonic() + _START_SECONDS
+        while not asyncio.run(_answers(model)):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise SurefootError(f"The engine for {model.name} did not start: see {log}.")
+            time.sleep(1)
+        yield
+    finally:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(_STOP_SECONDS)
+        server.kill()
+
+
+async def _answers(model: _Model) -> bool:
+    try:
+        async with connect(model.urls[0], model.name, notify=lambda _: None):
+            return True
+    except EngineError:
+        return False

@@ -1,0 +1,139 @@
+"""Unsteered rollouts of a live model."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from surefoot.engines.base import Engine, Piece, Sampling
+from surefoot.errors import EngineError, SurefootError, TooLongError
+from surefoot.evaluate import benchmarks, fleet
+from surefoot.evaluate.methods import Method
+from surefoot.evaluate.progress import Progress
+from surefoot.evaluate.rollout import INSTRUCTION, messages_for, seed_for
+from surefoot.evaluate.schedule import Job, Permits, Schedule
+from surefoot.records.problems import read_problems
+from surefoot.records.runs import BASE, Problem
+from surefoot.run.reply import does_not_think
+from surefoot.study.corpus import Rollout
+from surefoot.study.store import Store, digest
+from surefoot.text.thinking import Splitter, left_open
+
+DEEPSCALER = "deepscaler"
+_MOST_THOUGHTLESS = 8
+
+Then = Callable[[Rollout, Engine, int | None], Awaitable[None]]
+"""Work on a rollout while the engine's slot still has it cached."""
+
+
+@dataclass(frozen=True)
+class Problems:
+    name: str
+    path: Path
+    limit: int | None
+    shuffled: bool
+
+    @classmethod
+    def of(cls, given: str, data: Path | None, limit: int | None, notify: Callable[[str], None]) -> "Problems":
+        name, path = benchmarks.locate(given, data, notify, benchmarks.NAMED | benchmarks.TRAINING)
+        problems = cls(name, path, limit, shuffled=name in benchmarks.TRAINING)
+        for _ in read_problems(path, name, need_answer=False):  # so that a bad line shows before any work is done
+            pass
+        return problems
+
+    def __iter__(self) -> Iterator[Problem]:
+        problems = read_problems(self.path, self.name, need_answer=False)
+        if self.shuffled:  # it is ordered by source, so its first problems are no sample of it
+            problems = iter(sorted(problems, key=lambda each: digest(each.problem)))
+        return islice(problems, self.limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harvest:
+    problems: Sequence[Problems]
+    samples: int = 1
+    sampling: Sampling
+    instruction: str = INSTRUCTION
+    system: str | None = None
+    concurrency: int | None = None
+
+
+async def collect(
+    plan: Harvest, store: Store, engines: dict[Engine, str], progress: Progress, then: Then | None = None
+) -> int:
+    """Add the rollouts that the store lacks. Returns how many failed."""
+    first, template = next(iter(engines)), await fleet.template_digest(list(engines))
+    settings = {name: getattr(plan.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
+    store.admit("collect", {"model": first.model, **settings, "instruction": plan.instruction, "system": plan.system})
+    base, thoughtless = Method.parse(BASE), 0
+
+    def jobs(done: bool) -> Iterator[Job]:
+        for sample in range(plan.samples):
+            for problem in (problem for each in plan.problems for problem in each):
+                if (_name(problem, sample) in store.traces) == done:
+                    yield Job(problem, sample, [base])
+
+    async def work(job: Job, engine: Engine, permits: Permits) -> None:
+        nonlocal thoughtless
+        if _name(job.problem, job.sample) in store.traces:  # a problem that the file has twice, or `then` failed
+            progress.done += 1
+            return
+        async with engine.slot() as slot, permits.stream():
+            rollout = await _roll_out(plan, job, engine, slot, progress)
+            thoughtless = 0 if rollout.thinking.strip() else thoughtless + 1
+            if thoughtless >= _MOST_THOUGHTLESS:
+                raise SurefootError(does_not_think(engine.model))
+            store.add_trace(rollout)
+            if then:
+                await then(rollout, engine, slot)
+        progress.done += 1
+
+    async def check(engine: Engine) -> None:
+        await fleet.check(engine, engines[engine], engine.model, template)
+
+    done, missing = (sum(1 for _ in jobs(done)) for done in (True, False))
+    schedule = Schedule(jobs(False), work, check, progress.say)
+    async with progress.showing(done + missing, done):
+        await schedule.run(list(engines), lambda engine: fleet.streams_for(engine, plan.concurrency))
+    return schedule.failed
+
+
+def _name(problem: Problem, sample: int) -> str:
+    """By its text, since ids that are line numbers shift when the file is edited."""
+    return f"{problem.benchmark}-{digest(problem.problem)[:12]}-{sample}"
+
+
+async def _roll_out(plan: Harvest, job: Job, engine: Engine, slot: int | None, progress: Progress) -> Rollout:
+    problem = job.problem
+    messages = messages_for(problem.problem, plan.instruction, plan.system)
+    prompt = await engine.render(messages)
+    limit = plan.sampling.max_tokens
+    if engine.window:
+        limit = min(limit, engine.window - (await engine.count(prompt) or len(prompt) // 3) - 1)
+    if limit < 1:
+        raise TooLongError(f"The prompt does not fit the engine's window of {engine.window} tokens.")
+    sampling = replace(plan.sampling, max_tokens=limit, seed=seed_for(plan.sampling.seed, problem, job.sample))
+    splitter, parts, tokens, last = Splitter(left_open(prompt)), [], 0, Piece("", 0)
+    async with aclosing(engine.complete(prompt, sampling, slot)) as pieces:
+        async for last in pieces:
+            progress.count(last.tokens)
+            tokens += last.tokens * splitter.thinking
+            parts += splitter.feed(last.text)
+    if last.finish is None:
+        raise EngineError(f"The {engine.kind} engine broke off its reply before the end.")
+    parts += splitter.close()
+    thinking, response = ("".join(text for part, text in parts if part == each) for each in ("thinking", "answer"))
+    return Rollout(
+        id=_name(problem, job.sample),
+        problem_id=digest(problem.problem)[:12],
+        model=engine.model,
+        dataset=problem.benchmark,
+        problem=problem.problem,
+        answer=problem.answer or None,
+        messages=[dict(message) for message in messages],
+        thinking=thinking,
+        response=response.strip(),
+        finish=last.finish,
+        tokens=tokens,
+    )

@@ -1,0 +1,94 @@
+"""A corpus while it is being written. Each piece of finished work is a line, so a kill or a full disk loses none."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from surefoot.errors import SurefootError
+from surefoot.evaluate.store import locked, require_same
+from surefoot.records import journal
+from surefoot.records.runs import write_manifest
+from surefoot.study.corpus import LABELS, MANIFEST, TRACES, Labels, Manifest, Rollout, manifest_of
+
+REPLIES = "replies.jsonl"
+
+
+class Reply(Struct, omit_defaults=True):
+    """What a judge or a probe answered."""
+
+    key: str
+    text: str
+    read: int
+    written: int
+    """Tokens."""
+    cut_at: int | None = None
+    """The limit, if the reply ran into it."""
+    confidence: float | None = None
+    paid: bool = False
+    """Whether it counts towards a spending cap."""
+
+
+def digest(*parts: object) -> str:
+    return blake2b(msgspec.json.encode(parts), digest_size=12).hexdigest()
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        manifest = manifest_of(folder)
+        if manifest is None and any((folder / name).exists() for name in (TRACES, f"{TRACES}.gz", LABELS, REPLIES)):
+            raise SurefootError(
+                f"{folder} holds traces or labels that surefoot did not write: give --out a new folder."
+            )
+        self.manifest = manifest or Manifest()
+        self._save()
+        self.traces = {each.id: self.content_of(each) for _, each in journal.read(folder / TRACES, Rollout, True)}
+        self.labelled = {each.id for _, each in journal.read(folder / LABELS, Labels, True)}
+
+    @staticmethod
+    def content_of(rollout: Rollout) -> str:
+        return digest(rollout.problem, rollout.thinking)
+
+    def admit(self, stage: Literal["collect", "annotate"], settings: dict[str, Any]) -> None:
+        """Refuse settings that differ from those of the work that is here."""
+        if (earlier := getattr(self.manifest, stage)) and (self.traces if stage == "collect" else self.labelled):
+            require_same(earlier, settings, f"{self.folder} holds {'traces' if stage == 'collect' else 'labels'} with")
+        setattr(self.manifest, stage, settings)
+        self._save()
+
+    def add_trace(self, rollout: Rollout) -> None:
+        journal.append(self.folder / TRACES, rollout)
+        self.traces[rollout.id] = self.content_of(rollout)
+
+    def add_labels(self, labels: Labels) -> None:
+        journal.append(self.folder / LABELS, labels)
+        self.labelled.add(labels.id)
+
+    def add_reply(self, reply: Reply) -> Reply:
+        known = self.replies  # read, and so repaired, before it grows
+        journal.append(self.folder / REPLIES, reply)
+        known[reply.key] = reply
+        return reply
+
+    @cached_property
+    def replies(self) -> dict[str, Reply]:
+        return {reply.key: reply for reply in self.every_reply()}
+
+    def every_reply(self) -> Iterator[Reply]:
+        """Those that were asked again are here twice."""
+        return (reply for _, reply in journal.read(self.folder / REPLIES, Reply, True))
+
+    def _save(self) -> None:
+        write_manifest(self.folder / MANIFEST, self.manifest)
+
+
+@contextmanager
+def open_store(folder: Path) -> Iterator[Store]:
+    with locked(folder, "command", 0o700):  # it may hold the traffic of a proxy's users
+        yield Store(folder)

@@ -1,0 +1,67 @@
+"""Labels with no judge: from the model's own answer before and after each recheck, and from what the text shows."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from surefoot.detect.stacked import StackedDetector
+from surefoot.engines.base import Engine
+from surefoot.evaluate.progress import Progress
+from surefoot.study.corpus import Check, Labels, Outcome, Rollout
+from surefoot.study.episodes import episodes, survey
+from surefoot.study.probes import Trial, trials
+from surefoot.study.signs import MISTAKE, signs
+from surefoot.study.store import Store
+
+SIGNS = "text signs"
+SURE = 0.5
+"""A trial answer with a less likely token than this is a guess, and guesses change for no reason."""
+
+
+def labeller_for(engine: Engine | None) -> str:
+    return f"probes of {engine.model} and {SIGNS}" if engine else SIGNS
+
+
+def outcome_of(seen: list[str], changed: bool | None, cut_off: bool) -> Outcome:
+    """`changed` is None unless the model was sure of its answer both before and after."""
+    confirmed, mistaken = seen[-1:] == ["confirmation"], any(sign in MISTAKE for sign in seen)
+    if changed or (mistaken and not confirmed):
+        return "necessary"
+    unsettled = mistaken or (not confirmed and "doubt" in seen and changed is None)
+    return "inconclusive" if unsettled or (cut_off and not confirmed) else "unnecessary"
+
+
+@dataclass(frozen=True)
+class Unjudged:
+    detector: StackedDetector
+    store: Store
+    progress: Progress
+    same: Callable[[str, str], bool]
+    """Whether two answers are mathematically equal. It may be slow."""
+
+    async def label(self, rollout: Rollout, engine: Engine | None, slot: int | None) -> Labels:
+        thinking = rollout.thinking
+        sentences, onsets, first_answer = await asyncio.to_thread(survey, thinking, self.detector)
+        found = episodes(sentences, onsets)
+        starts = [len(thinking[: each.onsets[0][0]].rstrip()) for each in found]
+        tried: dict[int, Trial] = {}
+        engine = engine if rollout.messages or rollout.problem else None
+        if engine and found:
+            places = {*starts, *(each.end for each in found)}
+            tried = await trials(rollout, places, engine, slot, self.store, self.progress)
+        checks = []
+        for episode, start in zip(found, starts, strict=True):
+            evidence: dict[str, Any] = {"signs": signs(thinking, episode)}
+            before, after, changed = tried.get(start), tried.get(episode.end), None
+            if before and after:
+                evidence |= {"before": before, "after": after}
+                stated = first_answer is not None and first_answer[1] <= start
+                if all(stated if each.confidence is None else each.confidence >= SURE for each in (before, after)):
+                    alike = before.answer == after.answer
+                    changed = not (alike or await asyncio.to_thread(self.same, before.answer, after.answer))
+                    evidence["changed"] = changed
+            at_the_end = episode.end == sentences[-1].end
+            cut_off = at_the_end and (rollout.finish in ("length", "steered") or episode.end == episode.onsets[-1][1])
+            checks.append(Check(episode.onsets, episode.end, outcome_of(evidence["signs"], changed, cut_off), evidence))
+        return Labels(id=rollout.id, labeller=labeller_for(engine), rechecks=checks, first_answer=first_answer)
