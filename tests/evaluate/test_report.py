@@ -4,8 +4,6 @@ import asyncio
 import csv
 import io
 import json
-import os
-import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +12,6 @@ from hypothesis import strategies as st
 from parts import RECHECK
 from processes import surefoot
 from scripted import Scripted
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 from toy import CHECKING, Toy, first, problems, run, stored
@@ -138,23 +135,6 @@ def test_spans_spell_each_rollout_and_flips_come_first_in_a_full_page(out, monke
     monkeypatch.setattr(traces, "MAX_BYTES", 1)
     assert [json.loads(each)["id"] for each in traces.samples(summary)[0]] == ["p1"]
     assert "1 of the 3 samples fit" in as_html(summary)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
-    if not (program and driver):
-        pytest.skip("chromium and chromedriver are not on the PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    quiet = ("background-networking", "component-update", "sync", "quic", "gpu", "dev-shm-usage")
-    for flag in ("--headless", "--no-first-run", "--window-size=1280,900", *(f"--disable-{each}" for each in quiet)):
-        options.add_argument(flag)
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
 
 
 @pytest.fixture

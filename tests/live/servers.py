@@ -25,7 +25,7 @@ def _program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -62,14 +62,14 @@ def embedded(folder):
 
 
 def llamacpp(folder, *flags):
-    program, port = _program("llama-server"), _free_port()
+    program, port = _program("llama-server"), free_port()
     command = [program, "-m", parroting.gguf(folder / "parrot.gguf"), "--jinja", "-t", 1, "--port", port]
     return _running([*command, *(flags or ("-np", 4, "-c", 8192)), "--api-key", KEY], folder, port, "/health")
 
 
 @contextmanager
 def ollama(folder):
-    program, port = _program("ollama"), _free_port()
+    program, port = _program("ollama"), free_port()
     env = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(folder)}
     parroting.gguf(folder / "parrot.gguf")
     shutil.copy(parroting.FOLDER / "Modelfile", folder)
@@ -79,7 +79,7 @@ def ollama(folder):
 
 
 def vllm(folder, *flags, env=None, model=parroting.FOLDER):
-    port = _free_port()
+    port = free_port()
     command = [
         *(_program("vllm"), "serve", model, "--served-model-name", "parrot", "--api-key", KEY),
         *("--host", "127.0.0.1", "--port", port, "--max-model-len", 2048, "--enforce-eager", "--dtype", "float32"),

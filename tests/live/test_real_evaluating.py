@@ -12,6 +12,7 @@ from toy import problems, stored
 
 from surefoot import Sampling, connect
 from surefoot.evaluate.fleet import nowait_tokens
+from surefoot.study.corpus import read_corpus
 
 pytestmark = pytest.mark.live
 
@@ -62,3 +63,18 @@ async def test_logprobs_come_for_each_token_and_banned_tokens_never_do(engine):
             okay, *_ = await opened.tokenize("Okay")
             banned = await complete(temperature=0, banned=(okay, *await nowait_tokens(opened)))
             assert "Okay" in "".join(p.text for p in pieces) and "Okay" not in "".join(p.text for p in banned)[:14]
+
+
+async def test_collecting_probing_and_judging(engine, tmp_path):
+    kind, url, model = engine
+    where, folder = ("--engine", url, *(("--model", model) if model else ())), tmp_path / "corpus"
+    asked = ("--problems", problems(tmp_path, parroting.QUESTION), "--instruction", "", "--temperature", 0)
+    keys = {"SUREFOOT_API_KEY": servers.KEY, "SUREFOOT_JUDGE_KEY": servers.KEY}
+    code, _, err = await surefoot("learn", *where, *asked, "--max-tokens", 300, "--out", folder, "--alone", **keys)
+    (trace,) = read_corpus(folder)
+    assert code == 1 and "needs at least" in err and parroting.CHECK in trace.thinking
+    assert trace.rechecks and trace.labeller.startswith("probes of") and (folder / "replies.jsonl").exists()
+    if kind != "transformers":  # the parrot is no judge, so each of its replies must be counted as useless
+        words = ("annotate", folder, "--out", tmp_path / "judged", "--judge", url, "--reply-tokens", 20, "--skip-steps")
+        code, out, err = await surefoot(*words, "--window", 500, "--json", **keys)
+        assert code == 0 and json.loads(out)["faults"]["extract"] and not json.loads(out)["outcomes"], err

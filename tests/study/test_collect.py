@@ -1,0 +1,173 @@
+import asyncio
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from bench import ALARMED, CALM, adder, arun, rows_of, run, sums, thought_for, write_corpus, write_rows
+from processes import start
+from scripted import CHATML, KINDS, Scripted
+
+from surefoot import Pool, replay
+from surefoot.experience.pool import experience_of
+from surefoot.study.corpus import read_corpus, read_rollouts
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def collect(server, tmp_path, count, *more):
+    return arun("collect", "--engine", server.url, "--problems", sums(tmp_path, count), "--out", tmp_path / "c", *more)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_any_engine_gives_its_thinking_and_nothing_is_made_twice(kind, tmp_path):
+    async with Scripted(kind, adder) as server:
+        assert (await collect(server, tmp_path, 2)).code == 0
+        assert "holds 6 traces" in (await collect(server, tmp_path, 3, "--samples", 2)).out
+        assert len(server.completions) == 6
+    first = next(each for each in read_rollouts(tmp_path / "c") if each.problem == "Add 10 and 21.")
+    assert (first.thinking, first.response, first.answer) == (thought_for(10, 21), "$\\boxed{31}$", "31")
+    assert first.finish == "stop" and first.model == "toy" and first.tokens > 30
+
+
+async def test_a_template_that_opens_the_thought_and_problems_without_answers(tmp_path):
+    (tmp_path / "own.csv").write_bytes(b"\xef\xbb\xbfQuestion;Note\r\nAdd 4 and 5.;x\r\n\r\n")
+    async with Scripted("vllm", adder, template=CHATML + "<think>") as server:
+        await arun("collect", "--engine", server.url, "--problems", tmp_path / "own.csv", "--out", tmp_path / "c")
+    (only,) = read_rollouts(tmp_path / "c")
+    assert (only.thinking, only.answer) == (thought_for(4, 5), None)
+
+
+async def test_deepscaler_is_sampled_and_not_read_from_its_start(tmp_path):
+    sums(tmp_path, 50).rename(tmp_path / "deepscaler.jsonl")
+    async with Scripted("vllm", adder) as server:
+        for limit in (3, 5):
+            await arun("collect", "--engine", server.url, "--data", tmp_path, "--limit", limit, "--out", tmp_path / "c")
+    firsts = sorted(int(each.problem.split()[1]) for each in read_rollouts(tmp_path / "c"))
+    assert len(firsts) == 5 and firsts != [10, 11, 12, 13, 14]
+
+
+async def test_other_settings_and_a_model_that_does_not_think_are_refused(tmp_path):
+    async with Scripted("vllm", adder) as server:
+        await collect(server, tmp_path, 1)
+        assert "temperature 0.6, not 1.0" in (await collect(server, tmp_path, 2, "--temperature", 1)).err
+    async with Scripted("vllm", ["It is 4."]) as server:
+        ran = await collect(server, tmp_path, 40, "--concurrency", 1)
+        assert ran.code == 1 and "think" in ran.err and len(server.completions) < 12
+
+
+async def test_a_killed_run_keeps_what_was_finished_and_ends_with_a_pool_that_knows_the_model(tmp_path):
+    words = ("learn", "--problems", sums(tmp_path, 36), "--out", tmp_path / "c", "--alone", "--concurrency", 2)
+    labels = tmp_path / "c" / "labels.jsonl"
+    async with Scripted("llama.cpp", adder) as server:
+        server.pause = 0.002
+        process = await start(*words, "--engine", server.url)
+        async with asyncio.timeout(120):
+            while not (labels.exists() and labels.read_bytes().count(b"\n") >= 3):
+                await asyncio.sleep(0.01)
+        process.kill()
+        await process.communicate()
+        finished = labels.read_bytes()
+        for name in ("traces", "labels", "replies"):
+            with (tmp_path / "c" / f"{name}.jsonl").open("a") as file:
+                file.write('{"id": "half a li')
+        assert 3 <= len(read_corpus(tmp_path / "c")) < 36
+        server.pause = 0
+        ran = await arun(*words, "--engine", server.url)
+        assert sum(not prompt.endswith("boxed{") for prompt in server.prompts) <= 36 + 2
+    assert ran.code == 0 and labels.read_bytes().startswith(finished)
+    assert f"surefoot serve --upstream {server.url} --pool" in ran.out and "too small" in ran.out
+    pool = Pool.load(tmp_path / "c" / "experience.pool")
+    assert set(experience_of(pool).table.labellers) == {"probes of toy and text signs"}
+    calm, alarmed = (replay(thought_for(a, 7), pool=pool)[-1] for a in (100, 99))
+    assert (calm.sentence, alarmed.sentence) == (CALM, ALARMED)
+    assert calm.p_unnecessary > 0.8 > 0.5 > alarmed.p_unnecessary
+
+
+async def test_too_little_experience_is_filled_up_from_the_shipped_pool(tmp_path, monkeypatch):
+    small = tmp_path / "small.pool"
+    run("pool", "build", write_corpus(tmp_path, 40), "--out", small)
+    monkeypatch.setattr("surefoot.cli.learn.SHIPPED", small)
+    async with Scripted("vllm", adder) as server:
+        ran = await arun("learn", "--engine", server.url, "--problems", sums(tmp_path, 2), "--out", tmp_path / "c")
+    assert ran.code == 0 and "the shipped pool's are added" in ran.err
+    assert len(Pool.load(tmp_path / "c" / "experience.pool")) > len(Pool.load(small))
+
+
+def test_a_full_disk_loses_nothing_that_was_stored(tmp_path, monkeypatch):
+    source = write_rows(tmp_path / "t.jsonl", [{"thinking": thought_for(n, 1)} for n in range(5)])
+    real, room = Path.open, [3]
+
+    class Filling:
+        def __init__(self, file):
+            self._file, self.tell, self.truncate = file, file.tell, file.truncate
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            self._file.close()
+
+        def write(self, data):
+            room[0] -= 1
+            if room[0] < 0:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return self._file.write(data if room[0] else data[:20])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda p, m="r", **k: Filling(real(p, m, **k)) if m == "ab" else real(p, m, **k))
+        ran = run("collect", "--from", source, "--out", tmp_path / "c")
+    assert ran.code == 1 and "No space left" in ran.err and len(rows_of(tmp_path / "c" / "traces.jsonl")) == 2
+    assert "3 traces added, 2 there already" in run("collect", "--from", source, "--out", tmp_path / "c").err
+
+
+def test_traces_are_imported_in_their_many_shapes_and_bad_lines_are_named(tmp_path):
+    asked = [{"role": "user", "content": [{"type": "text", "text": "Why?"}]}]
+    rows = [
+        {"ID": 1, "Reasoning": "One.", "Question": "What?", "model": "m"},
+        {"id": 1, "text": "<think>Two.</think>So."},
+        {"messages": [*asked, {"role": "assistant", "content": "<think>Three.</think>Because."}]},
+        {"id": "again", "reasoning": "One.", "question": "What?"},
+        {"thinking": "", "text": "No thought."},
+        {"thinking": 5},
+        {"thinking": "Half \ud83d."},
+    ]
+    ran = run("collect", "--from", write_rows(tmp_path / "t.jsonl", rows), "--out", tmp_path / "c")
+    assert ran.code == 1 and "t.jsonl, line 6" in ran.err and "t.jsonl, line 7" in ran.err
+    assert "3 traces added, 1 there already, 1 without thinking" in ran.err
+    one, two, three = read_rollouts(tmp_path / "c")
+    assert (one.id, one.problem, one.model, two.thinking, two.response) == ("1", "What?", "m", "Two.", "So.")
+    assert (three.thinking, three.problem, three.messages) == ("Three.", "Why?", asked)
+
+
+def test_a_check_that_the_proxy_cut_short_is_never_taken_for_one_that_confirmed(tmp_path):
+    assert run("annotate", FIXTURES / "v1.record.jsonl", "--out", tmp_path).code == 0
+    (trace,) = read_corpus(tmp_path)
+    assert trace.thinking.rstrip().endswith("I didn't miss anything.") and trace.problem.startswith("How many")
+    assert [check.outcome for check in trace.rechecks] == ["inconclusive"]
+
+
+def test_of_an_evaluation_only_the_unsteered_rollouts_are_taken(tmp_path):
+    run("collect", "--from", FIXTURES / "v1.run", "--out", tmp_path)
+    base = [each for each in rows_of(FIXTURES / "v1.run" / "rollouts.jsonl") if each["method"] == "base"]
+    taken = list(read_rollouts(tmp_path))
+    assert len(taken) == len(base) == 2 and all(a.thinking in b["text"] for a, b in zip(taken, base, strict=True))
+
+
+def test_a_corpus_from_elsewhere_is_never_written_to(tmp_path):
+    write_corpus(tmp_path, 3)
+    before = (tmp_path / "labels.jsonl").read_bytes()
+    assert "--out" in run("annotate", tmp_path).err
+    assert "did not write" in run("annotate", tmp_path, "--out", tmp_path).err
+    assert (tmp_path / "labels.jsonl").read_bytes() == before
+
+
+def test_a_corpus_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v1.corpus", tmp_path / "c")
+    traces = read_corpus(folder)
+    assert [[check.outcome for check in each.rechecks] for each in traces] == [["unnecessary"], ["necessary"]]
+    assert traces[0].labeller == "judge wise" and traces[0].rejected and len(traces[0].steps) == 2
+    assert run("collect", "--from", FIXTURES / "v1.record.jsonl", "--out", folder).out.endswith("3 traces.\n")
+    (folder / "corpus.json").write_text(json.dumps({"format": "surefoot.corpus", "version": 2}))
+    assert "upgrade surefoot" in run("analyze", folder).err

@@ -1,0 +1,192 @@
+import asyncio
+import json
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from bench import ScriptedJudge, adder, rows_of, run, sums, write_corpus, write_rows
+from harness import serving
+from processes import surefoot
+from scripted import Scripted
+from servers import free_port
+from upstream import Upstream
+
+from surefoot import SurefootError, replay
+from surefoot.detect.stacked import StackedDetector
+from surefoot.presets import SIGNAL
+from surefoot.records import archive
+from surefoot.study.corpus import read_corpus
+from surefoot.study.recipes import RECIPES, divide, paper_like
+from surefoot.study.training import train
+
+ROOT = Path(__file__).parents[2]
+FIXTURE = ROOT / "tests" / "fixtures" / "v2.detector"
+TEXT = "We need the total of 7 and 8. Maybe a table would be easier. So the total is 15. Let me double-check that."
+QUICK = ("--learning-rate", 0.01, "--epochs", 12)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="module")
+def encoder(folder, tmp_path_factory):
+    """A RoBERTa of 10,000 parameters that has learned nothing."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    path, words = tmp_path_factory.mktemp("encoder"), tokenizers.ByteLevelBPETokenizer()
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    words.train_from_iterator([each.thinking for each in read_corpus(folder)], 400, special_tokens=special)
+    words.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    words.save(str(path / "tokenizer.json"))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.set_seed(0)
+    config = transformers.RobertaConfig(vocab_size=400, max_position_embeddings=260, **sizes)
+    transformers.RobertaModel(config).save_pretrained(path)
+    return path
+
+
+def onsets(detector, text=TEXT):
+    return [each.sentence for each in replay(text, detector=detector)]
+
+
+def test_the_linear_recipe_is_tested_on_other_problems_and_stays_in_version_1(folder, tmp_path):
+    found = run("detector", "train", folder, "--out", tmp_path / "d", "--json").json
+    assert (
+        found["f1"]["value"] == 1
+        and found["problems"] == 12
+        and onsets(tmp_path / "d") == ["Let me double-check that."]
+    )
+    with archive.read(tmp_path / "d", "detector", 1) as (header, _):
+        assert "encoder" not in header
+    assert run("detector", "score", folder, "--detector", tmp_path / "d", "--json").json["problems"] == 120
+
+
+def test_labels_without_rethinks_or_answers_will_do_and_too_few_are_refused(tmp_path):
+    labels = rows_of(write_corpus(tmp_path, 40) / "labels.jsonl")
+    write_rows(tmp_path / "labels.jsonl", [{"id": each["id"], "rechecks": each["rechecks"]} for each in labels])
+    assert run("detector", "train", tmp_path, "--out", tmp_path / "d", "--json").json["recall"]["value"] == 1
+    write_rows(tmp_path / "labels.jsonl", labels[:9])
+    assert "at least 10 problems" in run("detector", "train", tmp_path, "--out", tmp_path / "d").err
+
+
+def test_the_score_counts_misses_and_false_alarms(tmp_path):
+    thinking = "So x is 3. Let me double-check that. It is 3. So y is 4. Let me verify that. Fine."
+    checks = [{"onsets": [span], "end": span[1], "outcome": "unnecessary"} for span in ([11, 36], [46, 56])]
+    write_rows(tmp_path / "traces.jsonl", [{"id": 1, "thinking": thinking}])
+    write_rows(tmp_path / "labels.jsonl", [{"id": 1, "rechecks": checks}])
+    found = run("detector", "score", tmp_path, "--json").json
+    assert [found[name]["value"] for name in ("precision", "recall", "f1", "accuracy")] == [0.5, 0.5, 0.5, 4 / 6]
+
+
+def test_instances_are_built_like_the_papers(folder):
+    splits = divide(read_corpus(folder))
+    problems = [{each.problem_id for each in split} for split in splits]
+    assert list(map(len, problems)) == [96, 12, 12] and len(set.union(*problems)) == 120
+    for trace in splits[0]:
+        trace.rejected = trace.rethinks
+    drawn = paper_like(splits[0], 200, 0, seed=0)
+    assert len(drawn) == 200 and sum(label for _, label in drawn) == 50
+    assert sum(text.startswith("Maybe") for (_, text), _ in drawn) == 75
+
+
+@pytest.mark.parametrize("recipe", ["roberta", "roberta --bare", "roberta-context"])
+def test_an_encoder_learns_and_works_as_any_detector(recipe, folder, encoder, tmp_path):
+    words = ("detector", "train", folder, "--recipe", *recipe.split(), "--encoder", encoder, *QUICK, "--json")
+    found = run(*words, "--out", tmp_path / "d").json
+    assert found["f1"]["value"] > 0.95 and [path.name for path in tmp_path.iterdir()] == ["d"]
+    assert list(found["paper_like"]) == ([] if "context" in recipe else ["validation", "test"])
+    assert onsets(tmp_path / "d") == ["Let me double-check that."]
+    assert run("detector", "score", folder, "--detector", tmp_path / "d", "--json").json["f1"]["value"] > 0.95
+
+
+def test_training_that_is_stopped_goes_on_to_the_same_weights(folder, encoder, tmp_path, monkeypatch):
+    from surefoot.study import finetune
+
+    traces, recipe = read_corpus(folder)[:20], replace(RECIPES["roberta"], encoder=str(encoder), learning_rate=0.01)
+    train(traces, recipe, tmp_path / "unused").detector.save(tmp_path / "unbroken")
+    save, saved = finetune._save, []
+
+    def save_and_stop(path, key, step, *rest):
+        save(path, key, step, *rest)
+        saved.append(step)
+        if step == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(finetune, "CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(finetune, "_save", save_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        train(traces, recipe, tmp_path / "checkpoint")
+    train(traces, recipe, tmp_path / "checkpoint").detector.save(tmp_path / "resumed")
+    assert saved[:6] == [1, 2, 3, 4, 5, 6]
+    assert (tmp_path / "resumed").read_bytes() == (tmp_path / "unbroken").read_bytes()
+
+
+def test_a_detector_of_version_2_opens_and_a_damaged_one_is_refused(tmp_path):
+    pytest.importorskip("transformers")
+    assert onsets(FIXTURE) == ["Let me double-check that."]
+    with archive.read(FIXTURE, "detector", 2) as (header, arrays):
+        header["encoder"]["config"]["vocab_size"] = 10**11
+    archive.write(tmp_path / "d", "detector", 2, header, arrays)
+    with pytest.raises(SurefootError, match="damaged"):
+        StackedDetector.load(tmp_path / "d")
+
+
+async def test_an_encoder_holds_up_no_other_stream_of_the_proxy(monkeypatch):
+    pytest.importorskip("transformers")
+    from surefoot.detect.encoder import Encoder
+
+    threads, asked, go_on = set(), threading.Event(), threading.Event()
+
+    def chances(self, questions):
+        threads.add(threading.current_thread())
+        asked.set()
+        assert go_on.wait(60)
+        return [float("double-check" in text) for _, text in questions]
+
+    monkeypatch.setattr(Encoder, "chances", chances)
+    async with serving(Upstream(), steering={"detector": str(FIXTURE), "tau": 0}) as caller:
+        steered = asyncio.create_task(caller.ask(stream=True, surefoot="paper"))
+        await asyncio.to_thread(asked.wait, 60)
+        other = await caller.ask(stream=True, headers={"X-Surefoot": "off"})
+        assert other.content and not steered.done()
+        go_on.set()
+        assert (await steered).content and SIGNAL in (await caller.ask(surefoot="paper")).thought
+    assert threads and threading.current_thread() not in threads
+
+
+async def test_the_whole_chain_of_table_1_at_toy_size(encoder, tmp_path):
+    config = (ROOT / "benchmarks" / "table1.toml").read_text()
+    assert run("reproduce", ROOT / "benchmarks" / "table1.toml", "--out", tmp_path, "--dry-run").out.count("\n") == 15
+    sums(tmp_path, 2, start=100).rename(tmp_path / "amc23.jsonl")
+    sums(tmp_path, 36).rename(tmp_path / "deepscaler.jsonl")
+    data = f"data = {json.dumps(str(tmp_path))}"
+    async with Scripted("vllm", adder, models=["Qwen/Qwen3-8B"], window=40000) as engine, ScriptedJudge() as judge:
+        for old, new in {
+            "https://api.openai.com/v1": judge.url,
+            "[collect]": f"[collect]\n{data}",
+            "[detector]": f"[detector]\nencoder = {json.dumps(str(encoder))}\nlearning_rate = 0.01\nepochs = 20",
+            'benchmark = "table1"': f'benchmark = "amc23"\n{data}',
+        }.items():
+            config = config.replace(old, new)
+        config = config.partition("\n[[models]]")[0] + f'\n[[models]]\nname = "Qwen/Qwen3-8B"\nengine = "{engine.url}"'
+        (tmp_path / "toy.toml").write_text(config)
+        code, out, err = await surefoot("reproduce", tmp_path / "toy.toml", "--out", tmp_path / "out")
+    assert code == 0, err
+    rows = {tuple(line.split()[:2]): line.split()[2:] for line in out.splitlines()}
+    assert rows["amc23", "base"][:3] == ["8", "100.0", "95.6"] and rows["amc23", "paper"][-1] == "-14.8%"
+    assert rows["amc23", "paper"][5].startswith("+") and rows["all", "paper"][-1] == "–"  # the signal was written
+    settings = json.loads((tmp_path / "out" / "Qwen--Qwen3-8B" / "run" / "run.json").read_text())["settings"]
+    assert settings["pool"] and settings["detector"]
+
+
+def test_a_mistake_in_the_config_shows_before_any_stage_runs(tmp_path):
+    launch = json.dumps([sys.executable, "-c", "print('out of memory')"])
+    config = f'[[models]]\nname = "m"\nengine = "http://127.0.0.1:{free_port()}"\nlaunch = {launch}\n'
+    (tmp_path / "c.toml").write_text(config + '[eval]\nbenchmark = "amc23"\n[pool]\nsise = 3')
+    assert "[pool]: No such option" in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err
+    (tmp_path / "c.toml").write_text(config + '[eval]\nbenchmark = "amc23"')
+    assert "did not start" in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err
+    assert "out of memory" in (tmp_path / "m" / "engine.log").read_text()

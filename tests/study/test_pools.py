@@ -1,0 +1,142 @@
+import json
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from bench import rows_of, run, write_corpus, write_rows
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+
+from surefoot import Pool, replay
+from surefoot.experience import combine
+from surefoot.experience.pool import experience_of
+from surefoot.experience.table import Table
+from surefoot.study.corpus import read_corpus, units_of
+from surefoot.study.health import area, shortcomings
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"), 330)
+
+
+@pytest.fixture(scope="module")
+def units(folder):
+    return list(units_of(read_corpus(folder)))
+
+
+def table_of(path):
+    return experience_of(Pool.load(path)).table
+
+
+def part(folder, into, rows):
+    into.mkdir()
+    (into / "traces.jsonl.gz").write_bytes((folder / "traces.jsonl.gz").read_bytes())
+    write_rows(into / "labels.jsonl", rows)
+    return into
+
+
+def test_adding_and_merging_give_the_pool_that_one_build_does(folder, tmp_path):
+    labels = rows_of(folder / "labels.jsonl")
+    first, second = part(folder, tmp_path / "a", labels[:200]), part(folder, tmp_path / "b", labels[150:])
+    whole, grown, other, merged = (tmp_path / f"{name}.pool" for name in "wgom")
+    for source, out, *more in ((folder, whole), (first, grown), (second, other, "--no-text")):
+        assert run("pool", "build", source, "--out", out, *more).code == 0
+    run("pool", "merge", grown, other, "--out", merged)
+    run("pool", "build", second, "--out", grown, "--add")
+    assert grown.read_bytes() == whole.read_bytes()
+    assert table_of(merged).ids == table_of(whole).ids and table_of(other).texts is None
+    text = "So the total is 15. Let me double-check that. Fine."
+    assert replay(text, pool=merged)[0].p_unnecessary == replay(text, pool=whole)[0].p_unnecessary
+
+
+def test_the_papers_size_and_balance(folder, tmp_path):
+    assert (
+        "Warning: there"
+        not in run("pool", "build", folder, "--out", tmp_path / "p", "--balance", "7:3", "--size", 200).err
+    )
+    table = table_of(tmp_path / "p")
+    assert (len(table), table.necessary.sum()) == (200, 60) and np.allclose(table.weights, 1)
+    assert "too few" in run("pool", "build", folder, "--out", tmp_path / "p", "--balance", "7:3", "--size", 9000).err
+    assert run("pool", "build", folder, "--out", tmp_path / "p", "--balance", "7").code == 2
+
+
+def test_the_later_label_counts_and_a_shared_id_is_no_duplicate(units):
+    a, b = units[0], replace(units[5], id=units[0].id)
+    tables = [Table.of([each], 300, True) for each in (a, b, replace(a, id="again", necessary=not a.necessary))]
+    table, relabelled = combine.distinct(combine.joined(tables))
+    assert (table.ids, table.necessary.tolist(), relabelled) == ([a.id, "again"], [b.necessary, not a.necessary], 1)
+    assert len(set(combine.distinct(combine.joined(tables[:2]))[0].ids)) == 2
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 9), st.integers(30, 200), st.randoms(use_true_random=True))
+def test_thinning_meets_its_balance_whatever_the_order(units, tenths, size, shuffler):
+    some = list({(unit.before, unit.onset, unit.after): unit for unit in units[:90]}.values())
+    first, second = (
+        combine.thinned(Table.of(u, 300, False), tenths / 10, size) for u in (some, shuffler.sample(some, len(some)))
+    )
+    assert set(first.ids) == set(second.ids) and len(first) <= size
+    assert abs((~first.necessary).sum() - tenths / 10 * len(first)) <= 1
+
+
+def test_info_tells_a_pool_that_predicts_from_one_that_does_not(folder, units, tmp_path):
+    run("pool", "build", folder, "--out", tmp_path / "p")
+    good = run("pool", "info", tmp_path / "p", "--json").json
+    assert good["auc"]["regression"]["value"] > 0.95 and good["auc"]["vote"]["value"] > 0.8 and not good["warnings"]
+    shuffler = random.Random(0)
+    noise = {unit.problem: shuffler.random() < 0.3 for unit in units}  # which a split by unit would learn
+    Pool.build(replace(unit, necessary=noise[unit.problem]) for unit in units).save(tmp_path / "p")
+    assert "as if by chance" in run("pool", "info", tmp_path / "p").out
+
+
+def test_small_and_one_sided_pools_are_warned_of(units):
+    calm, alarmed = ([unit for unit in units if unit.necessary == label] for label in (False, True))
+    (small,) = shortcomings(Table.of(calm[:21] + alarmed[:9], 300, False))
+    assert "too small" in small and "one-sided" in shortcomings(Table.of(calm + alarmed[:3], 300, False))[1]
+
+
+def test_the_auc_is_scikit_learns_and_a_models_name_earns_nothing(units):
+    table, everything = Table.of(units, 300, False), np.arange(len(units))
+    scores = np.random.default_rng(0).integers(5, size=len(units)) - 1.0 * table.necessary
+    assert area(table, everything, scores).value == pytest.approx(roc_auc_score(~table.necessary, scores))
+    weak = table.necessary | (everything % 5 == 0)
+    assert area(replace(table, models=[str(each) for each in weak]), everything, -1.0 * weak).value == 0.5
+
+
+def test_search(folder, tmp_path):
+    run("pool", "build", folder, "--out", tmp_path / "p")
+    found = run("pool", "search", tmp_path / "p", "-", "--top", 2, "--json", stdin="Wait, that can't be right.").json
+    assert found["vote"] == 0 and [each["label"] for each in found["neighbours"]] == ["necessary"] * 2
+    assert "Too few" in run("pool", "search", tmp_path / "p", "zebra").out
+    assert "Vote: " in run("pool", "search", "So x = 3. Let me verify that.").out
+
+
+def test_a_failed_build_replaces_nothing(folder, tmp_path):
+    out, few = tmp_path / "p", part(folder, tmp_path / "few", rows_of(folder / "labels.jsonl")[:3])
+    run("pool", "build", folder, "--out", out)
+    before = out.read_bytes()
+    assert "needs at least" in run("pool", "build", few, "--out", out).err
+    assert "can't be merged" in run("pool", "build", few, "--out", out, "--add", "--window", 100).err
+    assert "is no pool" in run("pool", "build", folder, "--out", few / "labels.jsonl").err
+    assert out.read_bytes() == before and sorted(path.name for path in tmp_path.iterdir()) == ["few", "p"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"id": "nobody"}, "no trace with the id"),
+        ({"rethinks": [[5, 9999]]}, "no span"),
+        ({"rechecks": [{"onsets": [], "end": 1, "outcome": "necessary"}]}, "no onset"),
+        ({"rechecks": [{"onsets": [[0, 1]], "end": 1, "outcome": "maybe"}]}, "outcome"),
+        ({"id": "t0"}, "other labels"),
+    ],
+)
+def test_bad_labels_name_their_line(change, cause, folder, tmp_path):
+    first, second = rows_of(folder / "labels.jsonl")[:2]
+    bad = part(folder, tmp_path / "bad", [])
+    (bad / "labels.jsonl").write_text(f"\ufeff{json.dumps(first)}\r\n\r\n{json.dumps(second | change)}", newline="")
+    ran = run("pool", "build", bad, "--out", tmp_path / "p")
+    assert ran.code == 1 and "labels.jsonl, line 3" in ran.err and cause in ran.err
