@@ -5,10 +5,8 @@
 Everything, thresholds and calibration included, is fitted on four folds and scored on the fifth.
 """
 
-import bisect
 import json
 import random
-import re
 import sys
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -23,11 +21,10 @@ from surefoot.presets import DEFAULT, PRESETS, Steering
 from surefoot.run.replay import shadow_events
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.detector import train_detector
+from surefoot.study.scoring import count_onsets
 
 FOLDS = 5
 TAUS = (0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
-# The labels' own sentences, so that the natural class ratio is theirs and not our splitter's.
-LABELLED_CUT = re.compile(r"\n|(?<=[.?!]) +(?=[A-Z])")
 
 
 class Noting:
@@ -46,23 +43,6 @@ class Noting:
         if reading.candidate:
             self.candidate, self.known_at = reading.candidate, sentence.start
         return reading
-
-
-def score_onsets(trace, decisions) -> Counter:
-    starts = [cut.end() for cut in LABELLED_CUT.finditer(trace.thinking)]
-
-    def sentences(spans):
-        return {bisect.bisect_right(starts, start) for start, _ in spans}
-
-    fired = sentences((decision.start, decision.end) for decision in decisions)
-    onsets, rethinks = sentences(span for check in trace.rechecks for span in check.onsets), sentences(trace.rethinks)
-    return Counter(
-        hit=len(fired & onsets),
-        fired=len(fired),
-        onsets=len(onsets),
-        rethinks=len(rethinks),
-        on_rethinks=len(fired & rethinks),
-    )
 
 
 def score_tracker(trace, noted) -> Counter:
@@ -152,7 +132,7 @@ def main(folder: Path) -> dict:
             noted, preset = Noting(detector), PRESETS[DEFAULT]
             events = shadow_events(trace.thinking, Steering(preset, preset.tau, pool, noted))
             decisions = [event for event in events if isinstance(event, Decision)]
-            onsets[trace.problem_id].append(score_onsets(trace, decisions))
+            onsets[trace.problem_id].append(count_onsets(trace, [(each.start, each.end) for each in decisions]))
             tracker.update(score_tracker(trace, noted))
             if trace.selection == "random":
                 for name in {"all", trace.dataset} & {"all", "gsm8k", "math500"}:
