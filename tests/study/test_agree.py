@@ -25,6 +25,12 @@ def test_the_papers_table_4(tmp_path):
     assert "88.7%, κ 0.81" in shown.out and "374 (37.4%)" in shown.out and "1 rows have no label" in shown.err
 
 
+def test_a_skipped_row_takes_no_label_from_another_column(tmp_path):
+    (tmp_path / "a.csv").write_text("id,outcome,label\n1,x,y\n2,y,\n3,y,#N/A\n")
+    other = write_rows(tmp_path / "b.jsonl", [{"id": n, "label": "y"} for n in (1, 2, 3)])
+    assert run("agree", tmp_path / "a.csv", other, "--json").json["n"] == 1
+
+
 @settings(max_examples=50)
 @given(st.lists(st.tuples(*[st.sampled_from("abc")] * 2), min_size=1, max_size=30))
 def test_kappa_is_scikit_learns(pairs):

@@ -54,6 +54,10 @@ def test_a_judges_steps_are_taken_as_they_are_and_what_was_not_labelled_is_not_z
     assert values(unjudged["overall"], "reflective", "rethink", "only_confirm") == [None, None, 0.5]
 
 
+def test_no_trace_counts_twice(tmp_path):
+    assert "both label the trace" in run("analyze", write(tmp_path), tmp_path).err
+
+
 def test_names_stay_text(tmp_path):
     rows = list(csv.DictReader(io.StringIO(run("analyze", write(tmp_path), "--format", "csv").out)))
     assert len(rows) == 9 and "'" + HOSTILE in {row["model"] for row in rows}

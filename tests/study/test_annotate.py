@@ -122,6 +122,21 @@ async def test_the_cost_is_estimated_first_and_the_cap_holds_across_runs(tmp_pat
     assert outcomes(folder) == RIGHT
 
 
+async def test_thinking_that_only_the_total_shows_is_paid_for_and_a_filtered_reply_is_counted(tmp_path):
+    usage = {"prompt_tokens": 100, "completion_tokens": 1, "total_tokens": 3100}
+    async with ScriptedJudge() as server:
+        server.screen = lambda *_: web.json_response({"choices": [{"finish_reason": "content_filter"}], "usage": usage})
+        ran = await judged(corpus(tmp_path), server, "--skip-steps", "--price", "0,1000")
+    assert ran.json["faults"] == {"extract": 3} and "has cost 9.0000" in ran.err
+
+
+async def test_a_check_that_ends_with_its_onset_is_not_put_to_the_judge(tmp_path):
+    folder = corpus(tmp_path, f"So it is 4. {CALM}\n")
+    async with ScriptedJudge() as server:
+        await judged(folder, server)
+    assert outcomes(folder) == [["inconclusive"]]
+
+
 async def test_rate_limits_are_honoured(tmp_path):
     folder, count = corpus(tmp_path, thought_for(2, 7)), itertools.count()
     async with ScriptedJudge() as server:
@@ -165,7 +180,7 @@ async def test_a_failing_judge_costs_no_finished_work_and_shows_no_key(status, t
         assert ran.code == 1 and "secret" not in ran.err + ran.out and "judge at" in ran.err
         assert len(outcomes(folder)) == (2 if status == 400 else 1)
         server.screen = lambda *_: None
-        await judged(folder, server)
+        await judged(folder, server, "--window", 600)
         assert len(server.asked) == len(set(server.asked)) and outcomes(folder) == RIGHT
     assert not any(b"secret" in path.read_bytes() for path in folder.iterdir())
 
@@ -208,6 +223,9 @@ async def test_answers_that_are_equal_have_not_changed(tmp_path):
         ("Here 6 + 7 = 13. Good.", ["changed value"], "necessary"),
         ("Here 6 + 7 = 12.0. Good.", [], "unnecessary"),
         ("That can't be right. Oh, it is. It checks out.", ["contradiction", "confirmation"], "inconclusive"),
+        ("No, I made a mistake.", ["retraction"], "necessary"),
+        ("There is no sign that I made a mistake.", [], "unnecessary"),
+        ("That is not consistent.", [], "unnecessary"),
         ("Wait, no. It gives 12.", ["doubt"], "inconclusive"),
     ],
 )

@@ -48,6 +48,19 @@ async def test_deepscaler_is_sampled_and_not_read_from_its_start(tmp_path):
     assert len(firsts) == 5 and firsts != [10, 11, 12, 13, 14]
 
 
+async def test_a_repeated_problem_is_rolled_out_once(tmp_path):
+    twice = ("--problems", write_rows(tmp_path / "p.jsonl", [{"problem": "Add 4 and 5."}] * 3)) * 2
+    async with Scripted("vllm", adder) as server:
+        await arun("collect", "--engine", server.url, *twice, "--out", tmp_path / "c")
+    assert len(list(read_rollouts(tmp_path / "c"))) == 1
+
+
+async def test_a_judge_that_is_not_there_shows_before_anything_is_collected(tmp_path):
+    async with Scripted("vllm", adder) as server, Scripted("vllm", [], key="other") as judge:
+        words = ("--judge", judge.url, "--judge-model", "m", "--problems", sums(tmp_path, 1), "--out", tmp_path / "c")
+        assert "SUREFOOT_JUDGE_KEY" in (await arun("learn", "--engine", server.url, *words)).err and not server.prompts
+
+
 async def test_other_settings_and_a_model_that_does_not_think_are_refused(tmp_path):
     async with Scripted("vllm", adder) as server:
         await collect(server, tmp_path, 1)

@@ -185,8 +185,9 @@ async def test_the_whole_chain_of_table_1_at_toy_size(encoder, tmp_path):
 def test_a_mistake_in_the_config_shows_before_any_stage_runs(tmp_path):
     launch = json.dumps([sys.executable, "-c", "print('out of memory')"])
     config = f'[[models]]\nname = "m"\nengine = "http://127.0.0.1:{free_port()}"\nlaunch = {launch}\n'
-    (tmp_path / "c.toml").write_text(config + '[eval]\nbenchmark = "amc23"\n[pool]\nsise = 3')
-    assert "[pool]: No such option" in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err
-    (tmp_path / "c.toml").write_text(config + '[eval]\nbenchmark = "amc23"')
-    assert "did not start" in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err
+    config += f"[eval]\nbenchmark = {json.dumps(str(sums(tmp_path, 1)))}\n[annotate]\nskip_steps = false\n"
+    mistakes = {"[pool]\nsise = 3": "[pool]: No such option", "max_cost = 3": "[annotate]: --max-cost needs"}
+    for more, cause in (mistakes | {"": "did not start"}).items():
+        (tmp_path / "c.toml").write_text(config + more)
+        assert cause in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err
     assert "out of memory" in (tmp_path / "m" / "engine.log").read_text()

@@ -52,6 +52,19 @@ def test_adding_and_merging_give_the_pool_that_one_build_does(folder, tmp_path):
     assert replay(text, pool=merged)[0].p_unnecessary == replay(text, pool=whole)[0].p_unnecessary
 
 
+def test_adding_brings_no_text_into_a_pool_that_has_none(folder, tmp_path):
+    for flag in ("--no-text", "--add"):
+        run("pool", "build", folder, "--out", tmp_path / "p", flag)
+    assert table_of(tmp_path / "p").texts is None
+
+
+def test_units_are_grouped_by_problem_even_without_its_text(folder):
+    traces = read_corpus(folder)[:20]
+    for trace in traces:
+        trace.problem = ""
+    assert len(set(Table.of(units_of(traces), 300, False).groups)) == 20
+
+
 def test_the_papers_size_and_balance(folder, tmp_path):
     assert (
         "Warning: there"
@@ -121,6 +134,7 @@ def test_a_failed_build_replaces_nothing(folder, tmp_path):
     assert "needs at least" in run("pool", "build", few, "--out", out).err
     assert "can't be merged" in run("pool", "build", few, "--out", out, "--add", "--window", 100).err
     assert "is no pool" in run("pool", "build", folder, "--out", few / "labels.jsonl").err
+    assert "is no detector" in run("detector", "train", folder, "--out", out).err
     assert out.read_bytes() == before and sorted(path.name for path in tmp_path.iterdir()) == ["few", "p"]
 
 

@@ -60,6 +60,8 @@ def command(
     for path in {first, second} - labels.keys():
         labels[path] = labels_in(stream_corpus(path), unit or "outcome")
     found = Agreement.of(labels[first], labels[second])
+    if not any(found.first[name] and found.second[name] for name in found.first):
+        notify("Warning: the two have no label in common. Do they spell them alike?")
     if as_json:
         click.echo(json.dumps(asdict(found)))
     else:

@@ -14,7 +14,7 @@ from surefoot.records import atomic
 from surefoot.report.tables import markdown_of
 from surefoot.study import figures
 from surefoot.study.analysis import analyse
-from surefoot.study.corpus import manifest_of, stream_corpus
+from surefoot.study.corpus import manifest_of, stream_corpora
 
 PAGE = "analysis.html"
 
@@ -33,7 +33,7 @@ PAGE = "analysis.html"
 @options.as_json
 def command(folders: tuple[Path, ...], page: Path | None, feature: str | None, form: str, as_json: bool) -> None:
     """Measure how much of the thinking in labelled traces is reflection, and how much of that only confirms."""
-    analysis = analyse(Progress("traces").over(trace for folder in folders for trace in stream_corpus(folder)))
+    analysis = analyse(Progress("traces").over(stream_corpora(folders)))
     if as_json:
         click.echo(json.dumps(figures.as_json(analysis)))
     elif form == "csv":
@@ -48,6 +48,8 @@ def command(folders: tuple[Path, ...], page: Path | None, feature: str | None, f
             page = folders[0] / PAGE
         elif not page:
             notify("--html FILE writes a page with the figures.")
+    if feature and not page:
+        raise click.UsageError("--feature is for the page, so give --html.")
     if page:
         atomic.write(page, figures.as_html(analysis, feature).encode(errors="replace"))
         notify(f"Open {page} for the figures.")

@@ -55,17 +55,18 @@ def command(
         elif paid:
             rejected = stages.resumable(stages.judge(store, paid, given, limit))
         else:
-            stages.resumable(_without_a_judge(store, given, limit))
+            rejected = stages.resumable(_without_a_judge(store, given, limit))
         stages.print_tally(store, as_json)
     if rejected:
-        raise SurefootError(f"The judge rejected {rejected:,} traces. If they were too long, give a smaller --window.")
-    ctx.exit(skip.finish())
+        advice = " If they were too long for the judge, give a smaller --window." * bool(paid)
+        notify(f"{rejected:,} traces were rejected, for the reasons above.{advice}")
+    ctx.exit(skip.finish() or stages.status(rejected, store))
 
 
-async def _without_a_judge(store: Store, given: stages.Given, limit: int | None) -> None:
+async def _without_a_judge(store: Store, given: stages.Given, limit: int | None) -> int:
     async with AsyncExitStack() as stack:
         engines = list(await stages.open_engines(stack, given)) if given["engine"] or given["model"] else []
         if not engines:
             notify("With neither --judge nor --engine, only the text's own signs are read.")
         labelling = stages.unjudged(stack, store, next(iter(engines), None), given, Progress("traces"))
-        await stages.label_the_rest(labelling, engines, given, limit)
+        return await stages.label_the_rest(labelling, engines, given, limit)

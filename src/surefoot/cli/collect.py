@@ -41,7 +41,7 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
         if plan:
             failed = stages.resumable(_collect(plan, store, given))
         show(f"{out} holds {len(store.traces):,} traces.")
-    ctx.exit(skip.finish() or min(failed, 1))
+    ctx.exit(skip.finish() or stages.status(failed, store))
 
 
 async def _collect(plan: Harvest, store: Store, given: stages.Given) -> int:

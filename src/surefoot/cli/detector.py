@@ -1,6 +1,7 @@
 """surefoot detector"""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,16 @@ from typing import Any
 import click
 
 from surefoot.cli import options
-from surefoot.cli.pool import require_replaceable
 from surefoot.cli.terminal import notify, show
 from surefoot.errors import SurefootError
 from surefoot.evaluate.progress import Progress
 from surefoot.presets import Steering
+from surefoot.records.archive import require_replaceable
 from surefoot.study import training
-from surefoot.study.corpus import stream_corpus
+from surefoot.study.corpus import Trace, stream_corpora
 from surefoot.study.recipes import LINEAR, RECIPES
 from surefoot.study.scoring import Scored, count_all, scored
+from surefoot.study.signs import SIGNS
 
 _folders = click.argument(
     "folders", nargs=-1, required=True, type=click.Path(exists=True, file_okay=False, path_type=Path)
@@ -58,7 +60,7 @@ def train(folders: tuple[Path, ...], out: Path, name: str, as_json: bool, **chan
         raise SurefootError(f"--{min(changes).replace('_', '-')} is for an encoder: give --recipe roberta.")
     training.require_libraries(recipe)
     require_replaceable(out, "detector")
-    traces = list(Progress("traces read").over(trace for folder in folders for trace in stream_corpus(folder)))
+    traces = list(Progress("traces read").over(_traces(folders)))
     checkpoint = out.with_name(f"{out.name}.checkpoint")
     trained = training.train(traces, recipe, checkpoint)
     trained.detector.save(out)
@@ -82,12 +84,21 @@ def train(folders: tuple[Path, ...], out: Path, name: str, as_json: bool, **chan
 def score(folders: tuple[Path, ...], detector: str | None, as_json: bool) -> None:
     """Score a detector on every sentence of the labelled traces in FOLDERS, which it should not have learned from."""
     loaded = Steering.of(detector=detector).detector
-    traces = (trace for folder in folders for trace in stream_corpus(folder) if trace.wholly_read)
+    traces = (trace for trace in _traces(folders) if trace.wholly_read)
     natural = scored(count_all(loaded, Progress("traces").over(traces)))
     if as_json:
         click.echo(json.dumps(asdict(natural)))
     else:
         _print(natural, "problems")
+
+
+def _traces(folders: tuple[Path, ...]) -> Iterator[Trace]:
+    warned = False
+    for trace in stream_corpora(folders):
+        if trace.labeller.endswith(SIGNS) and not warned:
+            warned = True
+            notify("Warning: with no judge, the onsets are a detector's own, so the scores show only likeness to it.")
+        yield trace
 
 
 def _print(natural: Scored, what: str) -> None:

@@ -19,6 +19,7 @@ from surefoot.study.annotate import Tally
 from surefoot.study.collect import Harvest
 from surefoot.study.corpus import Rollout
 from surefoot.study.health import health, shortcomings
+from surefoot.study.judge import check_judge
 from surefoot.study.pools import SHIPPED, Shape, gather
 from surefoot.study.store import Store, open_store
 
@@ -41,6 +42,8 @@ def command(ctx: click.Context, /, out: Path, alone: bool, **given: Any) -> None
     """
     paid, plan = stages.terms(given), stages.harvest(given)
     Steering.of(detector=given["detector"])  # so that a bad file shows before any work is done
+    if paid:
+        stages.resumable(check_judge(paid))
     with open_store(out) as store:
         failed = stages.resumable(_collect(plan, store, given, probe=paid is None))
         if paid:
@@ -54,7 +57,7 @@ def command(ctx: click.Context, /, out: Path, alone: bool, **given: Any) -> None
         print_health(health(save(own, out / POOL)))
     upstreams = " --upstream ".join(map(_without_credentials, options.split(given["engine"]))) or "URL"
     show(f"Serve it with: surefoot serve --upstream {upstreams} --pool {shlex.quote(str(out / POOL))}", bold=True)
-    ctx.exit(min(failed, 1))
+    ctx.exit(stages.status(failed, store))
 
 
 def _without_credentials(engine: str) -> str:
@@ -74,5 +77,7 @@ async def _collect(plan: Harvest, store: Store, given: stages.Given, probe: bool
 
         failed = await stages.roll_out(plan, store, engines, given, progress, label)
         if store.traces.keys() - store.labelled:
-            await stages.label_the_rest(replace(labelling, progress=Progress("traces")), list(engines), given, None)
+            failed += await stages.label_the_rest(
+                replace(labelling, progress=Progress("traces")), list(engines), given, None
+            )
         return failed

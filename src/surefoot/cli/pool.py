@@ -1,8 +1,8 @@
 """surefoot pool"""
 
 import json
+import os
 import sys
-import zipfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from surefoot.cli.terminal import notify, show
 from surefoot.control.protocols import CONTEXT
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import WINDOW, K, Pool, experience_of
+from surefoot.records.archive import require_replaceable
 from surefoot.study.health import Health, health, shortcomings
 from surefoot.study.pools import SHIPPED, Gathered, Shape, gather, pool_file
 from surefoot.text.terms import hashed, terms
@@ -61,9 +62,13 @@ def command() -> None:
 @click.option(
     "--window", type=click.IntRange(1, CONTEXT), help=f"Characters on each side of an onset.  [default: {WINDOW}]"
 )
-def build(folders: tuple[Path, ...], out: Path, add: bool, **shape: Any) -> None:
+@click.pass_context
+def build(ctx: click.Context, /, folders: tuple[Path, ...], out: Path, add: bool, **shape: Any) -> None:
     """Make a pool of the labelled rechecks in FOLDERS."""
-    _make([out] * (add and out.exists()) + list(folders), out, Shape(**shape))
+    add = add and out.exists()
+    if add and ctx.get_parameter_source("keep_text") is click.core.ParameterSource.DEFAULT:
+        shape["keep_text"] = bool(experience_of(Pool.load(out)).table.texts)
+    _make([out] * add + list(folders), out, Shape(**shape))
 
 
 @command.command()
@@ -82,14 +87,6 @@ def _make(sources: list[Any], out: Path, shape: Shape) -> None:
         notify(f"Warning: there are too few rechecks for {shape.size:,} units at this balance.")
     for warning in shortcomings(gathered.table):
         notify(f"Warning: {warning}")
-
-
-def require_replaceable(out: Path, kind: str) -> None:
-    """Before any work is done."""
-    if not out.parent.is_dir():
-        raise SurefootError(f"Can't write {out}: there is no folder {out.parent}.")
-    if out.exists() and not zipfile.is_zipfile(out) and (out.is_dir() or out.stat().st_size):
-        raise SurefootError(f"{out} is there already and is no {kind}, so it is not replaced.")
 
 
 def save(gathered: Gathered, out: Path) -> Pool:
@@ -145,6 +142,8 @@ def search(words: tuple[str, ...], top: int, as_json: bool) -> None:
     """Find the past rechecks most like TEXT, and their vote. TEXT ends with an onset, and - is standard input."""
     if len(words) > 2:
         raise click.UsageError("Put the text in quotes.")
+    if len(words) == 1 and os.path.isfile(words[0]):  # noqa: PTH113 - Path raises for a long text
+        raise click.UsageError("Give a text to search that pool for.")
     source, text = (SHIPPED, *words)[-2:]
     text = sys.stdin.buffer.read(_LONGEST_QUERY + 1).decode("utf-8-sig", "replace") if text == "-" else text
     if not text.strip() or len(text) > _LONGEST_QUERY:

@@ -1,29 +1,38 @@
 """surefoot reproduce"""
 
 import asyncio
+import ctypes
 import json
 import shlex
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 import msgspec
 
-from surefoot.cli import options, surefoot
+from surefoot.cli import options, stages, surefoot
 from surefoot.cli.report import print_table
 from surefoot.cli.terminal import notify, show
 from surefoot.engines import connect
 from surefoot.errors import EngineError, SurefootError
+from surefoot.evaluate import benchmarks
 from surefoot.report.summary import Summary
+from surefoot.study.judge import check_judge
 from surefoot.study.published import METHODS, beside_the_paper
+from surefoot.study.recipes import RECIPES
+from surefoot.study.training import require_libraries
 
 _START_SECONDS = 3600  # the weights may have to be downloaded
 _STOP_SECONDS = 60
+_ON_BY_DEFAULT = ("fork", "text")
+_PR_SET_PDEATHSIG = 1
 _Flags = dict[str, Any]
 
 
@@ -71,7 +80,11 @@ def command(config: Path, out: Path, dry_run: bool) -> None:
         raise SurefootError(f"{config}: give each of the [[models]] a name of its own, and an engine.")
     chains = {folder: _chain(plan, model, folder) for folder, model in folders.items()}
     for stage in (stage for chain in chains.values() for stage in chain):
-        _check(stage.words, config)
+        try:
+            _check(stage.words, ask=not (dry_run or (stage.done and stage.done.exists())))
+        except (click.ClickException, SurefootError) as error:
+            cause = error.format_message() if isinstance(error, click.ClickException) else error
+            raise SurefootError(f"{config}, [{stage.words[0]}]: {cause}") from error
         if dry_run:
             show(f"surefoot {shlex.join(stage.words)}")
     if dry_run:
@@ -82,7 +95,8 @@ def command(config: Path, out: Path, dry_run: bool) -> None:
             notify(f"\n{model.name}: {stage.words[0]}")
             with _serving(model if stage.live else None, folder / "engine.log"):
                 # Each in a process of its own, which gives the GPU back when it ends.
-                if subprocess.call([sys.executable, "-m", "surefoot", *stage.words], stdout=sys.stderr.fileno()):
+                words = [sys.executable, "-m", "surefoot", *stage.words]
+                if subprocess.call(words, stdout=2, preexec_fn=_tie()) not in (0, stages.NEARLY_DONE):
                     raise SurefootError(
                         f"{stage.words[0]} failed for {model.name}. The same command goes on from there."
                     )
@@ -110,20 +124,31 @@ def _flags(table: _Flags) -> Iterator[str]:
         flag = name.replace("_", "-")
         for value in given if isinstance(given, list) else [given]:
             if isinstance(value, bool):
-                yield f"--{flag}" if value else f"--no-{flag}"
+                yield from [f"--{flag}"] if value else [f"--no-{flag}"] * (flag in _ON_BY_DEFAULT)
             else:
                 yield f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
-def _check(words: list[str], config: Path) -> None:
-    """That a stage takes its flags, before the stages ahead of it have taken days."""
+def _check(words: list[str], ask: bool) -> None:
+    """That a stage can run, before the stages ahead of it have taken days. With `ask`, its judge and its data too."""
     ctx, found, rest = click.Context(surefoot), surefoot, words
     while isinstance(found, click.Group):
         found, rest = found.get_command(ctx, rest[0]), rest[1:]
-    try:  # a folder that exists stands in for the corpus
-        found.make_context(words[0], [word if word.startswith("--") else "." for word in rest])
-    except click.ClickException as error:
-        raise SurefootError(f"{config}, [{words[0]}]: {error.format_message()}") from error
+    # A folder that exists stands in for the corpus.
+    given = found.make_context(words[0], [word if word.startswith("--") else "." for word in rest]).params
+    if words[0] == "annotate" and (paid := stages.terms(given)) and ask:
+        asyncio.run(check_judge(paid))
+    elif words[0] == "detector":
+        require_libraries(RECIPES.get(given["name"]))
+    elif words[0] == "eval" and ask:
+        benchmarks.load(given["sets"], given["data"] and Path(given["data"]).expanduser(), 1, 1, notify)
+
+
+def _tie() -> Callable[[], None] | None:
+    """On Linux, what makes a child end with this process, however that dies. An orphan would keep the GPU."""
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 @contextmanager
@@ -134,7 +159,7 @@ def _serving(model: _Model | None, log: Path) -> Iterator[None]:
         return
     notify(f"Starting {model.launch[0]}. Its output goes to {log}.")
     with log.open("ab") as file:
-        server = subprocess.Popen(model.launch, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        server = subprocess.Popen(model.launch, stdin=subprocess.DEVNULL, stdout=file, stderr=file, preexec_fn=_tie())
     try:
         deadline = time.monotonic() + _START_SECONDS
         while not asyncio.run(_answers(model)):

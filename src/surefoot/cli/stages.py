@@ -32,6 +32,8 @@ from surefoot.study.unjudged import Unjudged, labeller_for
 T = TypeVar("T")
 Given = dict[str, Any]
 COUNT = click.IntRange(1)
+NEARLY_DONE, _FEW = 3, 0.02
+"""The exit status when no more than that share of the traces failed."""
 _NOT_ADDED = {"known": "there already", "no thinking": "without thinking"}
 
 
@@ -115,6 +117,10 @@ def resumable(work: Coroutine[Any, Any, T]) -> T:
         raise click.exceptions.Exit(INTERRUPTED) from None
 
 
+def status(failed: int, store: Store) -> int:
+    return 0 if not failed else NEARLY_DONE if failed <= _FEW * len(store.traces) else 1
+
+
 def take(store: Store, source: Path, skip: Complaints, limit: int | None = None) -> None:
     counts = imports.take(store, Progress("traces").over(islice(imports.recorded(source, skip), limit)))
     if not (counts["added"] or counts["known"]):
@@ -178,7 +184,7 @@ async def judge(store: Store, paid: Terms, given: Given, limit: int | None) -> i
     notify(estimate(store, paid, given, limit))
     async with open_judge(paid, store, progress) as opened:
         labelling = judged.Judged(opened, detector, given["window"], not given["skip_steps"])
-        settings = {"prompts": prompts.VERSION, "extra": paid.extra, "window": given["window"]}
+        settings = {"prompts": prompts.VERSION, "extra": paid.extra}
         store.admit("annotate", {"labeller": labelling.labeller, **settings, "steps": labelling.by_step})
         rejected = await annotate(store, labelling.label, paid.concurrency, limit, progress)
         if paid.price:
@@ -194,7 +200,8 @@ def unjudged(stack: AsyncExitStack, store: Store, engine: Engine | None, given: 
     return Unjudged(detector, store, progress, same)
 
 
-async def label_the_rest(labelling: Unjudged, engines: list[Engine], given: Given, limit: int | None) -> None:
+async def label_the_rest(labelling: Unjudged, engines: list[Engine], given: Given, limit: int | None) -> int:
+    """Returns how many traces the engine rejected."""
     free = [engine for engine in engines for _ in range(fleet.streams_for(engine, given["concurrency"]))]
 
     async def label(rollout: Rollout) -> Labels:
@@ -207,7 +214,7 @@ async def label_the_rest(labelling: Unjudged, engines: list[Engine], given: Give
         finally:
             free.append(engine)
 
-    await annotate(labelling.store, label, len(free) or 1, limit, labelling.progress)
+    return await annotate(labelling.store, label, len(free) or 1, limit, labelling.progress)
 
 
 def print_tally(store: Store, as_json: bool) -> None:

@@ -25,6 +25,11 @@ class RefusedError(EngineError):
         self.status, self.retry_after = status, retry_after
 
 
+def is_rejection(error: Exception) -> bool:
+    """Whether a server blames the one request, and may well take others."""
+    return isinstance(error, RefusedError) and error.status in (400, 413, 422)
+
+
 def server_root(url: str) -> SplitResult | None:
     """The address of a server, given with or without its scheme and /v1. None if it is not one."""
     try:

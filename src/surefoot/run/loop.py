@@ -62,8 +62,7 @@ class Run:
                 # If the run was cut short there is no waiting any more, and what is held must still come out.
                 waiting = self._record(self._controller.close()) or self._question
                 while isinstance(waiting, Question | Probe):
-                    result = waiting.ask() if isinstance(waiting, Question) else None
-                    waiting = self._record(self._controller.reply(result))
+                    waiting = self._record(self._controller.reply(None))
                 self.reply.text = self._joined()
                 self.reply.thinking = self._joined("thinking").strip()
                 self.reply.answer = self._joined("answer").strip()

@@ -31,6 +31,8 @@ class Incoming:
         self._lines = chunks.Lines()
         self._backlog: deque[bytes] = deque()
         self._waiting: Steer | Question | None = None
+        self.late = False
+        """Whether the engine is known to have left the thought, so that slow work on it is of no use."""
         self.finish: str | None = None
         self.last: Body = {}
         """The chunks with the finish and the figures, merged."""

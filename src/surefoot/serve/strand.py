@@ -109,7 +109,8 @@ class Strand:
         """Respond to the Controller until it has nothing more to ask, or a cut has been made."""
         while waiting:
             if isinstance(waiting, Question):
-                waiting = self.transcript.reply(await aside(waiting.ask))
+                incoming.late = incoming.late or self.transcript.closes(incoming.ahead())
+                waiting = self.transcript.reply(None if incoming.late else await aside(waiting.ask))
                 continue
             try:
                 return await self._cut(incoming, waiting)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.errors import SurefootError
-from surefoot.records.problems import first_of
-from surefoot.records.tables import read_table
+from surefoot.records.tables import Ambiguous, read_table
 from surefoot.report.tables import csv_of
 from surefoot.study.analysis import KINDS, step_kinds
 from surefoot.study.corpus import Trace, stream_corpus
@@ -27,7 +26,8 @@ UNITS = {
 """What a corpus can be compared on, with the labels of each."""
 MAX_LABELS = 200
 _ID = ("id", "itemid", "uid", "key")
-_LABEL = ("label", "class", "category", "annotation", "outcome")
+_LABEL = ("label", "annotation", "class", "outcome")
+_MISSING = ("nan", "#n/a")
 _BEFORE = 1000  # characters on a sheet
 
 
@@ -82,13 +82,18 @@ def read_labels(path: Path, allowed: bool = False) -> tuple[dict[str, str], int]
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise SurefootError(f"{path} is a workbook: save its sheet as CSV.")
     labels: dict[str, str] = {}
-    blank = 0
+    blank, columns = 0, dict[tuple[str, ...], str]()
     for row in read_table(path, _LABEL):
-        name, label = (_plain(first_of(row, names), row.where) for names in (_ID, _LABEL))
+        # Once for the file, or a row that was skipped would take its label from some other column.
+        for names in (_ID, _LABEL):
+            if names not in columns and (found := next((name for name in names if name in row.fields), None)):
+                columns[names] = found
+        name, label = (_plain(row.fields.get(columns.get(names, "")), row.where) for names in (_ID, _LABEL))
         if not (name or label):
             continue
-        if not name or not (row.fields.keys() & set(_LABEL) or ".csv" in path.name.lower()):
+        if not name or not (_LABEL in columns or path.suffix.lower() in (".csv", ".tsv")):
             raise SurefootError(f"{row.where}: there is no '{'label' if name else 'id'}'.")
+        label = "" if label.lower() in _MISSING else label
         blank += not label
         offered = UNITS.get(name.partition("-")[0]) if allowed else None
         if label and offered and label.casefold() not in offered:
@@ -101,11 +106,11 @@ def read_labels(path: Path, allowed: bool = False) -> tuple[dict[str, str], int]
 
 
 def _plain(value: object, where: str) -> str:
-    """So that 1, 1.0 and "1" are one label, as are true and TRUE."""
+    """So that 1, 1.0 and "1" are one."""
     if isinstance(value, list | dict):
         raise SurefootError(f"{where}: an id or a label must be text or a number, not a {type(value).__name__}.")
-    text = "" if value is None else " ".join(str(value).split())
-    whole, _, fraction = text.partition(".")
+    text = "" if value is None else " ".join(str(value).split()).encode(errors="replace").decode()
+    whole, _, fraction = text.partition("," if isinstance(value, Ambiguous) else ".")
     return whole if whole.lstrip("-").isdecimal() and fraction and not fraction.strip("0") else text
 
 

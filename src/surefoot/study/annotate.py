@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from surefoot.engines.http import is_rejection
 from surefoot.errors import SurefootError
 from surefoot.evaluate.progress import Progress
 from surefoot.records import journal
 from surefoot.run.tasks import together
 from surefoot.study.corpus import LABELS, Labels, Rollout, read_rollouts
-from surefoot.study.judge import RejectedError
 from surefoot.study.store import Store
 
-_MOST_REJECTED = 5  # in a row
+_MOST_REJECTED = 20  # before the first is labelled
 
 
 def unlabelled(store: Store, limit: int | None) -> Iterator[Rollout]:
@@ -25,21 +25,20 @@ async def annotate(
 ) -> int:
     """Returns how many traces were rejected. Any other fault ends the run, once the work in hand is stored."""
     waiting, faults = unlabelled(store, limit), list[SurefootError]()
-    rejected = in_a_row = 0
+    rejected = 0
 
     async def work() -> None:
-        nonlocal rejected, in_a_row
+        nonlocal rejected
         while not faults and (rollout := next(waiting, None)):
             try:
                 store.add_labels(await label(rollout))
-                progress.done, in_a_row = progress.done + 1, 0
-            except RejectedError as error:
-                progress.say(f"Trace {rollout.id} is left without labels. {error}")
-                rejected, in_a_row = rejected + 1, in_a_row + 1
-                if in_a_row >= _MOST_REJECTED and not progress.tokens and not store.labelled:
-                    faults.append(error)
+                progress.done += 1
             except SurefootError as error:
-                faults.append(error)
+                if is_rejection(error):
+                    progress.say(f"Trace {rollout.id} is left without labels. {error}")
+                    rejected += 1
+                if not is_rejection(error) or (rejected >= _MOST_REJECTED and not store.labelled):
+                    faults.append(error)
 
     planned = list(islice(store.traces, limit))
     async with progress.showing(len(planned), len(store.labelled.intersection(planned))), together() as group:

@@ -1,9 +1,9 @@
 """Unsteered rollouts of a live model."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from surefoot.engines.base import Engine, Piece, Sampling
@@ -17,7 +17,7 @@ from surefoot.records.problems import read_problems
 from surefoot.records.runs import BASE, Problem
 from surefoot.run.reply import does_not_think
 from surefoot.study.corpus import Rollout
-from surefoot.study.store import Store, digest
+from surefoot.study.store import Store, digest, problem_id_of
 from surefoot.text.thinking import Splitter, left_open
 
 DEEPSCALER = "deepscaler"
@@ -46,7 +46,15 @@ class Problems:
         problems = read_problems(self.path, self.name, need_answer=False)
         if self.shuffled:  # it is ordered by source, so its first problems are no sample of it
             problems = iter(sorted(problems, key=lambda each: digest(each.problem)))
-        return islice(problems, self.limit)
+        return islice(_once(problems), self.limit)
+
+
+def _once(problems: Iterable[Problem]) -> Iterator[Problem]:
+    seen: set[str] = set()
+    for problem in problems:
+        if (name := _name(problem, 0)) not in seen:
+            seen.add(name)
+            yield problem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,13 +78,13 @@ async def collect(
 
     def jobs(done: bool) -> Iterator[Job]:
         for sample in range(plan.samples):
-            for problem in (problem for each in plan.problems for problem in each):
+            for problem in _once(chain(*plan.problems)):
                 if (_name(problem, sample) in store.traces) == done:
                     yield Job(problem, sample, [base])
 
     async def work(job: Job, engine: Engine, permits: Permits) -> None:
         nonlocal thoughtless
-        if _name(job.problem, job.sample) in store.traces:  # a problem that the file has twice, or `then` failed
+        if _name(job.problem, job.sample) in store.traces:  # it was `then` that failed
             progress.done += 1
             return
         async with engine.slot() as slot, permits.stream():
@@ -101,7 +109,7 @@ async def collect(
 
 def _name(problem: Problem, sample: int) -> str:
     """By its text, since ids that are line numbers shift when the file is edited."""
-    return f"{problem.benchmark}-{digest(problem.problem)[:12]}-{sample}"
+    return f"{problem.benchmark}-{problem_id_of(problem.problem)}-{sample}"
 
 
 async def _roll_out(plan: Harvest, job: Job, engine: Engine, slot: int | None, progress: Progress) -> Rollout:
@@ -126,7 +134,7 @@ async def _roll_out(plan: Harvest, job: Job, engine: Engine, slot: int | None, p
     thinking, response = ("".join(text for part, text in parts if part == each) for each in ("thinking", "answer"))
     return Rollout(
         id=_name(problem, job.sample),
-        problem_id=digest(problem.problem)[:12],
+        problem_id=problem_id_of(problem.problem),
         model=engine.model,
         dataset=problem.benchmark,
         problem=problem.problem,

@@ -109,6 +109,7 @@ def read_rollouts(folder: Path) -> Iterator[Rollout]:
         if rollout.id in seen:
             raise SurefootError(f"{row.where}: the id {rollout.id[:60]!r} is that of an earlier trace.")
         seen.add(rollout.id)
+        rollout.thinking = rollout.thinking.encode(errors="replace").decode()  # half a character keeps its place
         rollout.problem_id = rollout.problem_id or rollout.problem or rollout.id
         yield rollout
 
@@ -116,6 +117,19 @@ def read_rollouts(folder: Path) -> Iterator[Rollout]:
 def stream_corpus(folder: Path) -> Iterator[Trace]:
     """The traces that have labels. Only the labels are held in memory."""
     return (trace for _, trace in _joined(folder))
+
+
+def stream_corpora(folders: Iterable[Path]) -> Iterator[Trace]:
+    """A trace that two of them have would count twice, perhaps with different labels, and so is refused."""
+    owners: dict[int, tuple[int, Path]] = {}
+    for number, folder in enumerate(folders):
+        for trace in stream_corpus(folder):
+            owner = owners.setdefault(hash((trace.id, trace.thinking)), (number, folder))
+            if owner[0] != number:
+                raise SurefootError(
+                    f"{owner[1]} and {folder} both label the trace {trace.id[:60]!r}: give one of them."
+                )
+            yield trace
 
 
 def read_corpus(folder: Path) -> list[Trace]:
@@ -198,7 +212,8 @@ def units_of(traces: Iterable[Trace]) -> Iterator[Unit]:
                     answered=trace.answered_by(start),
                     earlier=number,
                     since_answer=since_answer,
-                    problem=trace.problem,
+                    problem=trace.problem
+                    or str(crc32(trace.problem_id.encode(errors="replace"))),  # it groups the folds
                     model=trace.model,
                     labeller=trace.labeller,
                 )

@@ -40,6 +40,13 @@ def survey(thinking: str, detector: StackedDetector) -> Survey:
     return Survey(sentences, onsets, (answer.start, answer.end) if answer else None)
 
 
+def breaks_off(episode: Episode, sentences: list[Sentence], finish: str | None) -> bool:
+    """Whether the trace ends before the recheck could."""
+    return episode.end == sentences[-1].end and (
+        finish in ("length", "steered") or episode.end == episode.onsets[-1][1]
+    )
+
+
 def episodes(sentences: list[Sentence], onsets: Iterable[Sentence]) -> list[Episode]:
     """Adjacent onset sentences are one recheck."""
     ends = [sentence.end for sentence in sentences]

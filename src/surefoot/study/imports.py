@@ -14,7 +14,7 @@ from surefoot.records.runs import BASE, Folder
 from surefoot.records.traces import OUTPUT_FIELDS, THINKING_FIELDS, text_of
 from surefoot.run.replay import reply_in
 from surefoot.study.corpus import Rollout, read_rollouts
-from surefoot.study.store import Store, digest
+from surefoot.study.store import Store, problem_id_of
 from surefoot.text.thinking import HARMONY, TAGS, Splitter
 
 _RECORD = "surefoot.record"
@@ -55,7 +55,7 @@ def _base_of(folder: Folder) -> Iterator[Rollout]:
             problem, (thinking, response) = problems.get((each.benchmark, each.id)), _parts(each.text)
             yield Rollout(
                 id=f"{each.benchmark}-{each.id}-{each.sample}",
-                problem_id=f"{each.benchmark}-{each.id}",
+                problem_id=problem_id_of(problem.problem) if problem else f"{each.benchmark}-{each.id}",
                 model=model,
                 dataset=each.benchmark,
                 problem=problem.problem if problem else "",
@@ -111,7 +111,7 @@ def _rollout(row: Row, dataset: str) -> Rollout:
         msgspec.json.encode(rollout)
     except UnicodeError as error:
         raise SurefootError(f"{row.where}: the text holds half of a Unicode character.") from error
-    rollout.problem_id = named("problem_id") or digest(problem or thinking)[:12]
+    rollout.problem_id = named("problem_id") or problem_id_of(problem or thinking)
     return rollout
 
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from surefoot.engines.base import Messages
-from surefoot.engines.http import Http, RefusedError, server_root
+from surefoot.engines.http import Http, RefusedError, is_rejection, server_root
 from surefoot.errors import EngineError, SurefootError
 from surefoot.evaluate.progress import Progress
 from surefoot.grading.grader import answer_of
@@ -23,11 +23,6 @@ CHARACTERS_A_TOKEN = 3
 _LONGEST_WAIT = 600
 _TEMPLATE_TOKENS = 512  # that a server may add to a request
 _OPTIONAL = ("temperature", "max_tokens", "max_completion_tokens")  # no two servers take the same ones
-_BAD_REQUEST = (400, 413, 422)
-
-
-class RejectedError(SurefootError):
-    """The judge will not take this request, though it may take others."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +94,7 @@ class Judge:
         try:
             yield
         except SurefootError as error:
-            self._fault = self._fault if isinstance(error, RejectedError) else error
+            self._fault = self._fault if is_rejection(error) else error
             raise
         finally:
             self._reserved.remove(most)
@@ -117,7 +112,7 @@ class Judge:
                 data = await self._http.call(f"{self._root}/chat/completions", body) or {}
             except EngineError as error:
                 status = error.status if isinstance(error, RefusedError) else None
-                if status in _BAD_REQUEST:
+                if is_rejection(error):
                     self._refuse(optional, error)
                 elif (status and status < 500 and status not in (408, 409, 429)) or not (pause := next(pauses, 0)):
                     raise
@@ -128,10 +123,11 @@ class Judge:
                     self._not_before = max(self._not_before, monotonic() + wait)
         with self._http.expecting("a chat completion"):
             choice, usage = data["choices"][0], data.get("usage") or {}
-            text, cut = choice["message"].get("content") or "", choice.get("finish_reason") == "length"
+            text, cut = (choice.get("message") or {}).get("content") or "", choice.get("finish_reason") == "length"
             # With no count, the cap must assume the most.
             read = usage.get("prompt_tokens") or sum(len(each["content"].encode()) for each in messages)
-            written = usage.get("completion_tokens", limit)
+            # Some servers count a judge's thinking in the total only.
+            written = max(usage.get("completion_tokens") or 0, (usage.get("total_tokens") or 0) - read) or limit
             text = answer_of(text).strip().encode(errors="replace").decode()
             return Reply(key, text, int(read), int(written), limit if cut else None, paid=True)
 
@@ -141,7 +137,7 @@ class Judge:
         named = sorted((name for name in sent if name in message), key=message.index)
         unknown = any(word in message for word in ("support", "unknown", "unrecogni", "permit", "both", "allowed"))
         if not (named and unknown and sent.keys() - {"temperature", named[0]}):
-            raise RejectedError(str(error)) from error
+            raise error
         self._refused.add(named[0])
 
     async def _pace(self) -> None:
@@ -153,6 +149,18 @@ class Judge:
 
 @asynccontextmanager
 async def open_judge(terms: Terms, store: Store, progress: Progress) -> AsyncIterator[Judge]:
+    async with _connected(terms) as (http, root, model):
+        yield Judge(terms, http, root, model, store, progress)
+
+
+async def check_judge(terms: Terms) -> None:
+    """That it can be reached and takes the key, before hours go into the traces that it is to judge."""
+    async with _connected(terms) as (http, root, _):
+        await http.find(f"{root}/models")
+
+
+@asynccontextmanager
+async def _connected(terms: Terms) -> AsyncIterator[tuple[Http, str, str]]:
     """The URL is a base as OpenAI's client takes it, or a bare server's address."""
     parts = server_root(terms.url)
     if parts is None:
@@ -171,6 +179,6 @@ async def open_judge(terms: Terms, store: Store, progress: Progress) -> AsyncIte
             if len(served) != 1:
                 raise SurefootError(f"The judge at {http.name} lists {len(served)} models: give --judge-model.")
             model = served[0]
-        yield Judge(terms, http, root, model, store, progress)
+        yield http, root, model
     finally:
         await http.close()

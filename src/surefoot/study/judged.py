@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from surefoot.detect.stacked import StackedDetector
 from surefoot.study import prompts
 from surefoot.study.corpus import Check, Labels, Rollout, Span
-from surefoot.study.episodes import REACH, episodes, steps, survey
+from surefoot.study.episodes import REACH, Episode, episodes, steps, survey
 from surefoot.study.judge import CHARACTERS_A_TOKEN, Judge, Terms
 from surefoot.study.prompts import EXTRACT, FILTER, KIND, OUTCOME, REFLECTIVE, Task
 from surefoot.text.sentences import Sentence
@@ -49,7 +49,7 @@ class Judged:
             sifted = list(zip(candidates, verdicts, strict=True))
             labels.rejected = [(each.start, each.end) for each, verdict in sifted if verdict == "no"]
             found = episodes(sentences, (each for each, verdict in sifted if verdict == "yes"))
-            outcomes = await _all(asking.outcome((each.onsets[0][0], each.onsets[-1][1])) for each in found)
+            outcomes = await _all(asking.outcome(each) for each in found)
             labels.rechecks = [Check(*each, outcome) for each, outcome in zip(found, outcomes, strict=True)]
 
         async def reflections() -> None:
@@ -99,8 +99,10 @@ class _Asking:
             self.faults[EXTRACT.name] += 1
         return found
 
-    async def outcome(self, onset: Span) -> Any:
-        return await self.choose(OUTCOME, **self._around("onset", onset)) or "inconclusive"
+    async def outcome(self, episode: Episode) -> Any:
+        start, end = episode.onsets[0][0], episode.onsets[-1][1]
+        shown = self._thinking[end:].strip() and await self.choose(OUTCOME, **self._around("onset", (start, end)))
+        return shown or "inconclusive"
 
     async def reflection(self, step: Span) -> Any:
         """None for a step that is not reflective."""

@@ -4,6 +4,8 @@ import re
 
 from surefoot.study.episodes import REACH, Episode
 
+SIGNS = "text signs"
+"""What ends the name of a labeller that goes by them."""
 MISTAKE = ("retraction", "contradiction", "changed value")
 """The signs that a check found something. The others are `doubt` and `confirmation`."""
 
@@ -33,8 +35,9 @@ _WORDING = {
 }
 _PATTERNS = {name: re.compile(pattern) for name, pattern in _WORDING.items()}
 _HEDGE = re.compile(
-    r"\b(?:maybe|perhaps|if|whether|unless|might|may|could|did|sure|case|don't think|no|any)\b[^.?!\n]*$"
+    r"\b(?:maybe|perhaps|if|whether|unless|might|may|could|did|sure|in case|don't think|no(?![,!])|any)\b[^.?!\n]*$"
 )
+_DENIAL = re.compile(r"(?:\bnot|n't|\bno longer|\bnever)(?: \w+)? $")
 _QUESTION = re.compile(r"[^.!\n]*\?")
 _NUMBER = r"\d+(?:\.\d+)?"
 _SUM = re.compile(
@@ -50,8 +53,11 @@ def signs(thinking: str, episode: Episode) -> list[str]:
     seen = {}
     for name, pattern in _PATTERNS.items():
         for found in pattern.finditer(text, announced if name == "confirmation" else 0):
-            hedged = name in MISTAKE and _HEDGE.search(text, max(found.start() - 80, 0), found.start())
-            if not (hedged or _QUESTION.match(text, found.end() - 1)):
+            undoing = _HEDGE if name in MISTAKE else _DENIAL
+            if not (
+                undoing.search(text, max(found.start() - 80, 0), found.start())
+                or _QUESTION.match(text, found.end() - 1)
+            ):
                 seen[name] = found.start()
     earlier = {found[1].replace(" ", ""): found[2] for found in _SUM.finditer(thinking[max(start - REACH, 0) : start])}
     for found in _SUM.finditer(text):

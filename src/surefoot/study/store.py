@@ -38,6 +38,11 @@ def digest(*parts: object) -> str:
     return blake2b(msgspec.json.encode(parts), digest_size=12).hexdigest()
 
 
+def problem_id_of(text: str) -> str:
+    """The same wherever the problem comes from, so that no split has it on both sides."""
+    return digest(text)[:12]
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

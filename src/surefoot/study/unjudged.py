@@ -9,12 +9,11 @@ from surefoot.detect.stacked import StackedDetector
 from surefoot.engines.base import Engine
 from surefoot.evaluate.progress import Progress
 from surefoot.study.corpus import Check, Labels, Outcome, Rollout
-from surefoot.study.episodes import episodes, survey
+from surefoot.study.episodes import breaks_off, episodes, survey
 from surefoot.study.probes import Trial, trials
-from surefoot.study.signs import MISTAKE, signs
+from surefoot.study.signs import MISTAKE, SIGNS, signs
 from surefoot.study.store import Store
 
-SIGNS = "text signs"
 SURE = 0.5
 """A trial answer with a less likely token than this is a guess, and guesses change for no reason."""
 
@@ -61,7 +60,6 @@ class Unjudged:
                     alike = before.answer == after.answer
                     changed = not (alike or await asyncio.to_thread(self.same, before.answer, after.answer))
                     evidence["changed"] = changed
-            at_the_end = episode.end == sentences[-1].end
-            cut_off = at_the_end and (rollout.finish in ("length", "steered") or episode.end == episode.onsets[-1][1])
+            cut_off = breaks_off(episode, sentences, rollout.finish)
             checks.append(Check(episode.onsets, episode.end, outcome_of(evidence["signs"], changed, cut_off), evidence))
         return Labels(id=rollout.id, labeller=labeller_for(engine), rechecks=checks, first_answer=first_answer)
