@@ -11,7 +11,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import msgspec
@@ -37,14 +36,13 @@ def write(corpus, folder, size):
 
 
 def build(folder):
-    started = time.monotonic()
     child = subprocess.Popen(
         [sys.executable, "-m", "surefoot", "pool", "build", folder, "--out", folder / "p"], stdout=2
     )
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit("The build failed.")
-    return {"seconds": round(time.monotonic() - started, 1), "peak_mb": usage.ru_maxrss >> 10}
+    return {"cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1), "peak_mb": usage.ru_maxrss >> 10}
 
 
 def main(source):

@@ -114,7 +114,7 @@ def analyse(traces: Iterable[Trace]) -> Analysis:
     seen["derived"] -= min(seen["stepless"], seen["derived"])
     for name, what in {
         "chosen": "Left out, as they were chosen for their content",
-        "derived": "With steps classed by the labelled sentences in them, which finds fewer than a judge of steps does",
+        "derived": "With steps classed by the labelled sentences in them, which may find fewer than a judge of steps",
         "stepless": "With no labels for steps or rethinks, and so counted for rechecks only",
         "faulty": "With a judge's reply that could not be used",
     }.items():
