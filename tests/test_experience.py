@@ -171,8 +171,8 @@ def test_version_1_files_still_open_whole(tmp_path):
 @pytest.mark.parametrize(("kind", "load"), [("pool", Pool.load), ("detector", StackedDetector.load)])
 def test_damaged_newer_and_foreign_files_get_a_sentence(tmp_path, kind, load):
     good, bad = FIXTURES / f"v1.{kind}", tmp_path / "bad"
-    with pytest.raises(SurefootError, match=r"version 2.*upgrade"):
-        load(rewritten(good, bad, {"version": 2}))
+    with pytest.raises(SurefootError, match=r"version 9.*upgrade"):
+        load(rewritten(good, bad, {"version": 9}))
     with pytest.raises(SurefootError, match=f"is not a {kind}"):
         load(FIXTURES / ("v1.detector" if kind == "pool" else "v1.pool"))
     data = good.read_bytes()
