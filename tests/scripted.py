@@ -23,6 +23,7 @@ class Scripted:
     def __init__(self, kind, legs, *, template=CHATML, window=16384, models=("toy",), key=None):
         self.kind, self.legs, self.template, self.window = kind, legs, template, window
         self.models, self.key = models, key
+        self.port = 0
         self.fault = None  # (leg, position, what)
         self.caches = True
         self.reads_only = None  # the prompt count to report, for a server that silently drops the start
@@ -42,7 +43,7 @@ class Scripted:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
         return self
 

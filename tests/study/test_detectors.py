@@ -1,16 +1,11 @@
 import asyncio
-import json
-import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from bench import ScriptedJudge, adder, rows_of, run, sums, write_corpus, write_rows
+from bench import rows_of, run, write_corpus, write_rows
 from harness import serving
-from processes import surefoot
-from scripted import Scripted
-from servers import free_port
 from upstream import Upstream
 
 from surefoot import SurefootError, replay
@@ -25,27 +20,6 @@ ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests" / "fixtures" / "v2.detector"
 TEXT = "We need the total of 7 and 8. Maybe a table would be easier. So the total is 15. Let me double-check that."
 QUICK = ("--learning-rate", 0.01, "--epochs", 12)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("corpus"))
-
-
-@pytest.fixture(scope="module")
-def encoder(folder, tmp_path_factory):
-    """A RoBERTa of 10,000 parameters that has learned nothing."""
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    path, words = tmp_path_factory.mktemp("encoder"), tokenizers.ByteLevelBPETokenizer()
-    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-    words.train_from_iterator([each.thinking for each in read_corpus(folder)], 400, special_tokens=special)
-    words.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
-    words.save(str(path / "tokenizer.json"))
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.set_seed(0)
-    config = transformers.RobertaConfig(vocab_size=400, max_position_embeddings=260, **sizes)
-    transformers.RobertaModel(config).save_pretrained(path)
-    return path
 
 
 def onsets(detector, text=TEXT):
@@ -147,6 +121,7 @@ async def test_an_encoder_holds_up_no_other_stream_of_the_proxy(monkeypatch):
         return [float("double-check" in text) for _, text in questions]
 
     monkeypatch.setattr(Encoder, "chances", chances)
+    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 100)
     async with serving(Upstream(), steering={"detector": str(FIXTURE), "tau": 0}) as caller:
         steered = asyncio.create_task(caller.ask(stream=True, surefoot="paper"))
         await asyncio.to_thread(asked.wait, 60)
@@ -155,39 +130,3 @@ async def test_an_encoder_holds_up_no_other_stream_of_the_proxy(monkeypatch):
         go_on.set()
         assert (await steered).content and SIGNAL in (await caller.ask(surefoot="paper")).thought
     assert threads and threading.current_thread() not in threads
-
-
-async def test_the_whole_chain_of_table_1_at_toy_size(encoder, tmp_path):
-    config = (ROOT / "benchmarks" / "table1.toml").read_text()
-    assert run("reproduce", ROOT / "benchmarks" / "table1.toml", "--out", tmp_path, "--dry-run").out.count("\n") == 15
-    sums(tmp_path, 2, start=100).rename(tmp_path / "amc23.jsonl")
-    sums(tmp_path, 36).rename(tmp_path / "deepscaler.jsonl")
-    data = f"data = {json.dumps(str(tmp_path))}"
-    async with Scripted("vllm", adder, models=["Qwen/Qwen3-8B"], window=40000) as engine, ScriptedJudge() as judge:
-        for old, new in {
-            "https://api.openai.com/v1": judge.url,
-            "[collect]": f"[collect]\n{data}",
-            "[detector]": f"[detector]\nencoder = {json.dumps(str(encoder))}\nlearning_rate = 0.01\nepochs = 20",
-            'benchmark = "table1"': f'benchmark = "amc23"\n{data}',
-        }.items():
-            config = config.replace(old, new)
-        config = config.partition("\n[[models]]")[0] + f'\n[[models]]\nname = "Qwen/Qwen3-8B"\nengine = "{engine.url}"'
-        (tmp_path / "toy.toml").write_text(config)
-        code, out, err = await surefoot("reproduce", tmp_path / "toy.toml", "--out", tmp_path / "out")
-    assert code == 0, err
-    rows = {tuple(line.split()[:2]): line.split()[2:] for line in out.splitlines()}
-    assert rows["amc23", "base"][:3] == ["8", "100.0", "95.6"] and rows["amc23", "paper"][-1] == "-14.8%"
-    assert rows["amc23", "paper"][5].startswith("+") and rows["all", "paper"][-1] == "–"  # the signal was written
-    settings = json.loads((tmp_path / "out" / "Qwen--Qwen3-8B" / "run" / "run.json").read_text())["settings"]
-    assert settings["pool"] and settings["detector"]
-
-
-def test_a_mistake_in_the_config_shows_before_any_stage_runs(tmp_path):
-    launch = json.dumps([sys.executable, "-c", "print('out of memory')"])
-    config = f'[[models]]\nname = "m"\nengine = "http://127.0.0.1:{free_port()}"\nlaunch = {launch}\n'
-    config += f"[eval]\nbenchmark = {json.dumps(str(sums(tmp_path, 1)))}\n[annotate]\nskip_steps = false\n"
-    mistakes = {"[pool]\nsise = 3": "[pool]: No such option", "max_cost = 3": "[annotate]: --max-cost needs"}
-    for more, cause in (mistakes | {"": "did not start"}).items():
-        (tmp_path / "c.toml").write_text(config + more)
-        assert cause in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err
-    assert "out of memory" in (tmp_path / "m" / "engine.log").read_text()

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from surefoot.engines.base import Engine
-from surefoot.engines.http import RefusedError
+from surefoot.engines.http import is_rejection
 from surefoot.errors import EngineError, SurefootError, TooLongError
 from surefoot.evaluate.methods import Method
 from surefoot.records.runs import Problem
@@ -118,7 +118,7 @@ class Schedule:
             self._strikes[engine] = 0
         except EngineError as error:
             job.failed_on.append(engine)
-            hopeless = isinstance(error, TooLongError) or (isinstance(error, RefusedError) and error.status == 400)
+            hopeless = isinstance(error, TooLongError) or is_rejection(error)
             if not hopeless:  # or the fault is the request's, and not the replica's
                 self._faults[engine] = error
             if not hopeless and len(job.failed_on) < ATTEMPTS:

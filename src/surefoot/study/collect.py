@@ -18,7 +18,7 @@ from surefoot.records.runs import BASE, Problem
 from surefoot.run.reply import does_not_think
 from surefoot.study.corpus import Rollout
 from surefoot.study.store import Store, digest, problem_id_of
-from surefoot.text.thinking import Splitter, left_open
+from surefoot.text.thinking import Splitter, left_open, thought_and_answer
 
 DEEPSCALER = "deepscaler"
 _MOST_THOUGHTLESS = 8
@@ -130,8 +130,7 @@ async def _roll_out(plan: Harvest, job: Job, engine: Engine, slot: int | None, p
             parts += splitter.feed(last.text)
     if last.finish is None:
         raise EngineError(f"The {engine.kind} engine broke off its reply before the end.")
-    parts += splitter.close()
-    thinking, response = ("".join(text for part, text in parts if part == each) for each in ("thinking", "answer"))
+    thinking, response = thought_and_answer(parts + splitter.close())
     return Rollout(
         id=_name(problem, job.sample),
         problem_id=problem_id_of(problem.problem),
@@ -141,7 +140,7 @@ async def _roll_out(plan: Harvest, job: Job, engine: Engine, slot: int | None, p
         answer=problem.answer or None,
         messages=[dict(message) for message in messages],
         thinking=thinking,
-        response=response.strip(),
+        response=response,
         finish=last.finish,
         tokens=tokens,
     )

@@ -15,7 +15,7 @@ from surefoot.records.traces import OUTPUT_FIELDS, THINKING_FIELDS, text_of
 from surefoot.run.replay import reply_in
 from surefoot.study.corpus import Rollout, read_rollouts
 from surefoot.study.store import Store, problem_id_of
-from surefoot.text.thinking import HARMONY, TAGS, Splitter
+from surefoot.text.thinking import HARMONY, TAGS, Splitter, thought_and_answer
 
 _RECORD = "surefoot.record"
 
@@ -70,9 +70,7 @@ def _base_of(folder: Folder) -> Iterator[Rollout]:
 def _parts(text: str) -> tuple[str, str]:
     text, opened = reply_in(text)
     splitter = Splitter(opened)
-    parts = splitter.feed(text) + splitter.close()
-    thinking, answer = ("".join(text for part, text in parts if part == each) for each in ("thinking", "answer"))
-    return thinking, answer.strip()
+    return thought_and_answer(splitter.feed(text) + splitter.close())
 
 
 def _rollout(row: Row, dataset: str) -> Rollout:

@@ -73,20 +73,16 @@ class Judge:
     @asynccontextmanager
     async def _paying(self, messages: Messages) -> AsyncIterator[None]:
         """Set aside the most that a request can cost. After a fault, nothing more is sent."""
-        terms = self.terms
-        most = terms.cost(
-            sum(len(each["content"].encode()) for each in messages) + _TEMPLATE_TOKENS, terms.reply_tokens
-        )
-        while (
-            not self._fault and terms.max_cost is not None and self.spent + sum(self._reserved) + most > terms.max_cost
-        ):
+        cap = self.terms.max_cost
+        most = self.terms.cost(_most_read(messages), self.terms.reply_tokens)
+        while not self._fault and cap is not None and self.spent + sum(self._reserved) + most > cap:
             if self._reserved:
                 self._settled.clear()
                 await self._settled.wait()
             else:
                 self._fault = SurefootError(
                     f"The judge has cost {self.spent:,.4f}, and one more request could pass the cap of "
-                    f"{terms.max_cost:g}. What is done is kept: raise --max-cost to go on."
+                    f"{cap:g}. What is done is kept: raise --max-cost to go on."
                 )
         if self._fault:
             raise self._fault
@@ -125,7 +121,7 @@ class Judge:
             choice, usage = data["choices"][0], data.get("usage") or {}
             text, cut = (choice.get("message") or {}).get("content") or "", choice.get("finish_reason") == "length"
             # With no count, the cap must assume the most.
-            read = usage.get("prompt_tokens") or sum(len(each["content"].encode()) for each in messages)
+            read = usage.get("prompt_tokens") or _most_read(messages)
             # Some servers count a judge's thinking in the total only.
             written = max(usage.get("completion_tokens") or 0, (usage.get("total_tokens") or 0) - read) or limit
             text = answer_of(text).strip().encode(errors="replace").decode()
@@ -145,6 +141,11 @@ class Judge:
             await asyncio.sleep(wait)
         if self.terms.per_minute:
             self._not_before = monotonic() + 60 / self.terms.per_minute
+
+
+def _most_read(messages: Messages) -> int:
+    """No token is shorter than a byte."""
+    return sum(len(each["content"].encode()) for each in messages) + _TEMPLATE_TOKENS
 
 
 @asynccontextmanager

@@ -47,6 +47,12 @@ def left_closed(prompt: str) -> bool:
     return prompt[-_MAX_HEADER:].rstrip().endswith((_CLOSE, f"{_CHANNEL}final{_MESSAGE}"))
 
 
+def thought_and_answer(parts: list[tuple[Part, str]]) -> tuple[str, str]:
+    """Of all that a Splitter gave."""
+    thinking, answer = ("".join(text for part, text in parts if part == each) for each in ("thinking", "answer"))
+    return thinking, answer.strip()
+
+
 def _unfinished(text: str, markers: tuple[str, ...]) -> int:
     """Where the tail of `text` starts to look like one of `markers`, or its length."""
     at = text.rfind("<", -max(map(len, markers)))

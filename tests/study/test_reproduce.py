@@ -1,0 +1,87 @@
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from bench import ScriptedJudge, adder, run, sums
+from harness import until
+from processes import start, surefoot
+from scripted import Scripted
+from servers import free_port
+
+ROOT = Path(__file__).parents[2]
+
+
+async def test_the_whole_chain_of_table_1_at_toy_size(encoder, tmp_path):
+    config = (ROOT / "benchmarks" / "table1.toml").read_text()
+    assert run("reproduce", ROOT / "benchmarks" / "table1.toml", "--out", tmp_path, "--dry-run").out.count("\n") == 15
+    sums(tmp_path, 2, start=100).rename(tmp_path / "amc23.jsonl")
+    sums(tmp_path, 36).rename(tmp_path / "deepscaler.jsonl")
+    data = f"data = {json.dumps(str(tmp_path))}"
+    async with Scripted("vllm", adder, models=["Qwen/Qwen3-8B"], window=40000) as engine, ScriptedJudge() as judge:
+        for old, new in {
+            "https://api.openai.com/v1": judge.url,
+            "[collect]": f"[collect]\n{data}",
+            "[detector]": f"[detector]\nencoder = {json.dumps(str(encoder))}\nlearning_rate = 0.01\nepochs = 20",
+            'benchmark = "table1"': f'benchmark = "amc23"\n{data}',
+        }.items():
+            config = config.replace(old, new)
+        config = config.partition("\n[[models]]")[0] + f'\n[[models]]\nname = "Qwen/Qwen3-8B"\nengine = "{engine.url}"'
+        (tmp_path / "toy.toml").write_text(config)
+        code, out, err = await surefoot("reproduce", tmp_path / "toy.toml", "--out", tmp_path / "out")
+    assert code == 0, err
+    rows = {tuple(line.split()[:2]): line.split()[2:] for line in out.splitlines()}
+    assert rows["amc23", "base"][:3] == ["8", "100.0", "95.6"] and rows["amc23", "paper"][-1] == "-14.8%"
+    assert rows["amc23", "paper"][5].startswith("+") and rows["all", "paper"][-1] == "–"  # the signal was written
+    settings = json.loads((tmp_path / "out" / "Qwen--Qwen3-8B" / "run" / "run.json").read_text())["settings"]
+    assert settings["pool"] and settings["detector"]
+
+
+def test_a_mistake_in_the_config_shows_before_any_stage_runs(tmp_path):
+    launch = json.dumps([sys.executable, "-c", "print('out of memory')"])
+    config = f'[[models]]\nname = "m"\nengine = "http://127.0.0.1:{free_port()}"\nlaunch = {launch}\n'
+    config += f"[eval]\nbenchmark = {json.dumps(str(sums(tmp_path, 1)))}\n[annotate]\nskip_steps = false\n"
+    mistakes = {"[pool]\nsise = 3": "[pool]: No such option", "max_cost = 3": "[annotate]: --max-cost needs"}
+    for more, cause in (mistakes | {"": "did not start"}).items():
+        (tmp_path / "c.toml").write_text(config + more)
+        assert cause in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err
+    assert "out of memory" in (tmp_path / "m" / "engine.log").read_text()
+
+
+ENGINE = """
+import asyncio, sys
+from bench import adder
+from scripted import Scripted
+
+server = Scripted("vllm", adder)
+server.port, server.pause = int(sys.argv[1]), 0.005
+loop = asyncio.new_event_loop()
+loop.run_until_complete(server.__aenter__())
+loop.run_forever()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties a child to its parent")
+async def test_an_engine_is_launched_and_does_not_outlive_a_kill(tmp_path):
+    port, problems = free_port(), json.dumps(str(sums(tmp_path, 900)))
+    (tmp_path / "c.toml").write_text(
+        f"[collect]\nproblems = {problems}\nconcurrency = 1\n[eval]\nbenchmark = {problems}\n[[models]]\nname = 'toy'\n"
+        f"engine = 'http://127.0.0.1:{port}'\nlaunch = {json.dumps([sys.executable, '-c', ENGINE, str(port)])}"
+    )
+    path = f"{ROOT / 'tests'}:{ROOT / 'tests' / 'study'}"
+    process = await start("reproduce", tmp_path / "c.toml", "--out", tmp_path, PYTHONPATH=path)
+    try:
+        await until((tmp_path / "toy" / "corpus" / "traces.jsonl").exists, 120)
+        children = psutil.Process(process.pid).children()
+    finally:
+        process.kill()
+
+    def alive(child):
+        with suppress(psutil.NoSuchProcess):
+            return child.status() != psutil.STATUS_ZOMBIE
+
+    await until(lambda: not any(map(alive, children)))
+    await process.communicate()
+    assert len(children) == 2
