@@ -35,6 +35,7 @@ def run(folder, encoder, name, part):
 
 def describe(results):
     described = asdict(scored({problem: counts for natural, _, _ in results for problem, counts in natural.items()}))
+    described["f1_each"] = [scored(natural).f1.value for natural, _, _ in results]
     described["instances"] = [instances for _, _, instances in results]
     if tests := [test for _, test, _ in results if test]:
         right, size = np.sum(tests, axis=0).tolist()

@@ -51,7 +51,7 @@ def main(source, out):
             (t, c) for t in corpus for c in t.rechecks if c.outcome == outcome and c.end - c.onsets[0][0] < LONGEST
         ]
         drawn.append([excerpt(*pair) for pair in random.Random(0).sample(short, EACH)])
-    write(out / "excerpts", *drawn)
+    write(out / "excerpts", *(kind[2:] for kind in drawn))  # the prompts were tried on the first ones
     by_length = sorted((trace for trace in corpus if trace.rechecks), key=lambda trace: len(trace.thinking))
     kinds = ([t for t in by_length if any(c.outcome == "necessary" for c in t.rechecks) == found] for found in (1, 0))
     write(out / "short", *(kind[:EACH] for kind in kinds))

@@ -22,7 +22,7 @@ class Task(NamedTuple):
     def messages(self, **texts: str) -> list[dict[str, str]]:
         """The rules come first and never vary, so that they stay in the judge's prompt cache."""
         quoted = "".join(f"<{tag}>\n{_inert(text.strip())}\n</{tag}>\n" for tag, text in texts.items() if text.strip())
-        reply = f" Reply with one word: {', '.join(self.choices[:-1])} or {self.choices[-1]}." if self.choices else ""
+        reply = f" Don't explain. One word only: {'/'.join(self.choices)}" if self.choices else ""
         return [
             {"role": "system", "content": _READER + self.rules},
             {"role": "user", "content": quoted + self.question + reply},
@@ -40,7 +40,7 @@ REFLECTIVE = Task(
     "reflective",
     "A step is reflective if the writer speaks of their own work in order to check it, doubt it, correct it or change "
     "its plan. A step that only calculates, explains, concludes or says what comes next is not.",
-    "Is the step reflective?",
+    "Does the step check, doubt, correct or rethink earlier work?",
     ("yes", "no"),
 )
 KIND = Task(
@@ -56,7 +56,8 @@ EXTRACT = Task(
     f"{_RECHECK} It may redo a calculation, substitute back, try cases, reread the question or use a second method to "
     "compare. Its onset is the sentence that announces it or voices the doubt. First-time work, verdicts, summaries "
     "and changes of approach are no onsets.",
-    f"Copy each onset in the passage word for word, one to a line, and write nothing else. With none, write {NONE}.",
+    'Which sentences of the passage announce a check or voice a doubt, like "Let me verify this." or "Wait, is that '
+    f'right?" Quote only those few, exactly, one to a line. If there are none, write {NONE}.',
 )
 FILTER = Task(
     "filter",

@@ -14,8 +14,8 @@ from surefoot.study.probes import Trial, trials
 from surefoot.study.signs import MISTAKE, SIGNS, signs
 from surefoot.study.store import Store
 
-SURE = 0.5
-"""A trial answer with a less likely token than this is a guess, and guesses change for no reason."""
+SURE = 0.95
+"""A trial answer with a less likely token than this is a guess, and guesses change for no reason. DEER's value."""
 
 
 def labeller_for(engine: Engine | None) -> str:
