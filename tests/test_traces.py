@@ -27,7 +27,7 @@ def read(tmp_path, content, name="traces.jsonl", **options):
         LINES.replace("\n", "\r"),
         "\n \n" + LINES.replace("\n", "\n\n\ufeff") + "\n\n",
         LINES.encode("utf-16"),
-        gzip.compress(LINES.encode("utf-8-sig")),
+        gzip.compress(LINES.encode("utf-8-sig"), mtime=0),
         json.dumps(ROWS),
         json.dumps(ROWS, indent=2),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
@@ -76,7 +76,7 @@ def test_a_broken_line_is_named_and_the_others_are_read(tmp_path, line, cause):
     [
         ("", "holds no traces"),
         ("[]", "holds no traces"),
-        (gzip.compress(LINES.encode())[:-12], "cut short"),
+        (gzip.compress(LINES.encode(), mtime=0)[:-12], "cut short"),
         (b"PAR1\0\0\1", "not a text file"),
         ('[\n{"text": "a"},\n{"text": }]', "line 3: not valid JSON"),
         ('[\n{"text": "a"}', "never closed"),
