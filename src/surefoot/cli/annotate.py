@@ -7,9 +7,11 @@ from typing import Any
 import click
 
 from surefoot.cli import options, stages
+from surefoot.cli.running import resumable
 from surefoot.cli.terminal import Complaints, notify, show
 from surefoot.errors import SurefootError
 from surefoot.evaluate.progress import Progress
+from surefoot.study.annotate import Tally
 from surefoot.study.corpus import manifest_of, traces_file
 from surefoot.study.store import Store, open_store
 
@@ -53,10 +55,10 @@ def command(
             show(stages.estimate(store, paid, given, limit))
             ctx.exit(skip.finish())
         elif paid:
-            rejected = stages.resumable(stages.judge(store, paid, given, limit))
+            rejected = resumable(stages.judge(store, paid, given, limit))
         else:
-            rejected = stages.resumable(_without_a_judge(store, given, limit))
-        stages.print_tally(store, as_json)
+            rejected = resumable(_without_a_judge(store, given, limit))
+        stages.print_tally(Tally.of(store), as_json)
     if rejected:
         advice = " If they were too long for the judge, give a smaller --window." * bool(paid)
         notify(f"{rejected:,} traces were rejected, for the reasons above.{advice}")

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from surefoot.cli import options, stages
+from surefoot.cli.running import resumable
 from surefoot.cli.terminal import Complaints, show
 from surefoot.evaluate.progress import Progress
 from surefoot.study.collect import Harvest
@@ -39,7 +40,7 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
         for source in sources:
             stages.take(store, source, skip, given["limit"])
         if plan:
-            failed = stages.resumable(_collect(plan, store, given))
+            failed = resumable(_collect(plan, store, given))
         show(f"{out} holds {len(store.traces):,} traces.")
     ctx.exit(skip.finish() or stages.status(failed, store))
 

@@ -1,6 +1,5 @@
 """surefoot eval"""
 
-import asyncio
 import gc
 import json
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Any
 
 import click
 
-from surefoot.cli import INTERRUPTED, options
+from surefoot.cli import options
 from surefoot.cli.report import print_summary, write_files
+from surefoot.cli.running import resumable
 from surefoot.cli.terminal import notify
 from surefoot.engines.base import Sampling
 from surefoot.errors import SurefootError, require_extra
@@ -86,11 +86,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, **given: Any) -> No
         },
     )
     gc.set_threshold(50_000)  # every token makes objects, and looking them over for cycles is slow
-    try:
-        failed = asyncio.run(evaluate(plan, Progress()))
-    except KeyboardInterrupt:
-        notify("Stopped. The same command goes on from here.")
-        ctx.exit(INTERRUPTED)
+    failed = resumable(evaluate(plan, Progress()))
     summary = Summary.of(out)
     if as_json:
         click.echo(json.dumps(summary.as_json()))

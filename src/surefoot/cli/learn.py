@@ -10,9 +10,10 @@ import click
 
 from surefoot.cli import options, stages
 from surefoot.cli.pool import print_health, save
+from surefoot.cli.running import resumable
 from surefoot.cli.terminal import notify, show
 from surefoot.engines.base import Engine
-from surefoot.engines.http import server_root
+from surefoot.engines.http import server_root, without_credentials
 from surefoot.evaluate.progress import Progress
 from surefoot.presets import Steering
 from surefoot.study.annotate import Tally
@@ -43,26 +44,27 @@ def command(ctx: click.Context, /, out: Path, alone: bool, **given: Any) -> None
     paid, plan = stages.terms(given), stages.harvest(given)
     Steering.of(detector=given["detector"])  # so that a bad file shows before any work is done
     if paid:
-        stages.resumable(check_judge(paid))
+        resumable(check_judge(paid))
     with open_store(out) as store:
-        failed = stages.resumable(_collect(plan, store, given, probe=paid is None))
+        failed = resumable(_collect(plan, store, given, probe=paid is None))
         if paid:
-            failed += stages.resumable(stages.judge(store, paid, given, None))
-        stages.print_tally(store, as_json=False)
-        outcomes = Tally.of(store).outcomes
+            failed += resumable(stages.judge(store, paid, given, None))
+        tally = Tally.of(store)
+        stages.print_tally(tally, as_json=False)
+        outcomes = tally.outcomes
         own = gather([out], Shape()) if alone or outcomes["necessary"] or outcomes["unnecessary"] else None
         if own is None or (shortcomings(own.table) and not alone):
             notify("These rechecks are too few or too one-sided to stand alone, so the shipped pool's are added.")
             own = gather([SHIPPED, out], Shape())
         print_health(health(save(own, out / POOL)))
-    upstreams = " --upstream ".join(map(_without_credentials, options.split(given["engine"]))) or "URL"
+    upstreams = " --upstream ".join(map(_address, options.split(given["engine"]))) or "URL"
     show(f"Serve it with: surefoot serve --upstream {upstreams} --pool {shlex.quote(str(out / POOL))}", bold=True)
     ctx.exit(stages.status(failed, store))
 
 
-def _without_credentials(engine: str) -> str:
+def _address(engine: str) -> str:
     parts = server_root(engine)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl() if parts else "URL"
+    return without_credentials(parts) if parts else "URL"
 
 
 async def _collect(plan: Harvest, store: Store, given: stages.Given, probe: bool) -> int:

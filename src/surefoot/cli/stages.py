@@ -1,18 +1,16 @@
 """What `collect`, `annotate` and `learn` share: their options, and the stages as those set them up."""
 
-import asyncio
 import json
 import math
-from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from surefoot.cli import INTERRUPTED, options
+from surefoot.cli import options
 from surefoot.cli.terminal import Complaints, notify, show
 from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import SurefootError
@@ -29,7 +27,6 @@ from surefoot.study.judge import Terms, open_judge
 from surefoot.study.store import Store
 from surefoot.study.unjudged import Unjudged, labeller_for
 
-T = TypeVar("T")
 Given = dict[str, Any]
 COUNT = click.IntRange(1)
 NEARLY_DONE, _FEW = 3, 0.02
@@ -107,14 +104,6 @@ judging = options.together(
     click.option("--skip-steps", is_flag=True, help="Leave out the two tasks on steps, which a pool doesn't need."),
     options.detector,
 )
-
-
-def resumable(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        return asyncio.run(work)
-    except KeyboardInterrupt:
-        notify("Stopped. The same command goes on from here.")
-        raise click.exceptions.Exit(INTERRUPTED) from None
 
 
 def status(failed: int, store: Store) -> int:
@@ -217,8 +206,7 @@ async def label_the_rest(labelling: Unjudged, engines: list[Engine], given: Give
     return await annotate(labelling.store, label, len(free) or 1, limit, labelling.progress)
 
 
-def print_tally(store: Store, as_json: bool) -> None:
-    tally = Tally.of(store)
+def print_tally(tally: Tally, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(vars(tally)))
         return

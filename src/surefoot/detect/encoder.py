@@ -41,8 +41,9 @@ class Encoder:
         self.tokenizer.encode_special_tokens = True  # a "</s>" in a thought is text
 
     def encode(self, questions: Sequence[Question]) -> list[list[int]]:
-        texts = [(_sound(before), _sound(text)) if self.context else _sound(text) for before, text in questions]
-        return [self.tokenizer.encode(*text).ids if self.context else self.tokenizer.encode(text).ids for text in texts]
+        if self.context:
+            return [self.tokenizer.encode(_sound(before), _sound(text)).ids for before, text in questions]
+        return [self.tokenizer.encode(_sound(text)).ids for _, text in questions]
 
     def logits(self, rows: Sequence[list[int]]) -> Any:
         width, device = max(map(len, rows)), self.network.device

@@ -138,10 +138,11 @@ class _Reader:
         text = features.normalise(sentence)
         cues = self._cues.score(features.wording(text))
         context, score, candidate = self._context, 0.0, None
-        encoder = self._detector.encoder
-        if encoder or may_be_onset(cues):
+        encoder, possible = self._detector.encoder, may_be_onset(cues)
+        if encoder or possible:
             described = context.describe(sentence, cues)
-            score = self._onset.chance(described) if not encoder or may_be_onset(cues) else 0.0
+        if possible:
+            score = self._onset.chance(described)
         if encoder:
             question, self._before = features.question_for(sentence, self._before, encoder.context)
             if self._detector.asks(cues):

@@ -42,6 +42,10 @@ def server_root(url: str) -> SplitResult | None:
     return parts._replace(path=parts.path.rstrip("/").removesuffix("/v1"), query="", fragment="")
 
 
+def without_credentials(parts: SplitResult) -> str:
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
 def _retry_after(response: aiohttp.ClientResponse) -> float:
     """In seconds. The header holds those, or a date."""
     given = response.headers.get("Retry-After", "")
@@ -64,7 +68,7 @@ class Http:
         if api_key and (parts.username or not api_key.isprintable()):
             raise EngineError("The API key must be one line, and can't be combined with a user name in the URL.")
         self._base = parts.geturl()
-        self.name = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        self.name = without_credentials(parts)
         self._key, self._role, self._key_name = api_key, role, key_name
         self._session = aiohttp.ClientSession(
             # llama.cpp drops reused connections, and closing one is how a leg is aborted.

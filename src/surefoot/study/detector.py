@@ -17,8 +17,8 @@ from surefoot.detect.stacked import Cues, Head, StackedDetector, may_be_onset
 from surefoot.experience.logistic import sigmoid
 from surefoot.presets import Steering
 from surefoot.study.corpus import Trace
-from surefoot.study.recipes import onsets_of, starts
-from surefoot.text.sentences import Sentence, split
+from surefoot.study.recipes import onsets_of, prose, starts
+from surefoot.text.sentences import Sentence
 
 INNER_FOLDS = 4
 NETWORKS = 3  # averaged, which is the same as one wider network
@@ -84,7 +84,7 @@ def _label(trace: Trace, sentence: Sentence) -> dict[str, bool]:
 
 
 def _tabulate(traces: Sequence[Trace], buckets: int) -> _Table:
-    rows = [(i, sentence) for i, trace in enumerate(traces) for sentence in split(trace.thinking) if not sentence.code]
+    rows = [(i, sentence) for i, trace in enumerate(traces) for sentence in prose(trace)]
     hashes = [np.array(features.wording(features.normalise(sentence))) & (buckets - 1) for _, sentence in rows]
     counts = np.array([len(row) for row in hashes])
     values = np.repeat(features.scale(counts), counts)

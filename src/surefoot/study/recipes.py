@@ -49,6 +49,11 @@ def divide(traces: Sequence[Trace], part: int = 0) -> tuple[list[Trace], list[Tr
     return training, validation, test
 
 
+def prose(trace: Trace) -> list[Sentence]:
+    """The sentences that a detector reads."""
+    return [sentence for sentence in split(trace.thinking) if not sentence.code]
+
+
 def onsets_of(trace: Trace) -> list[Span]:
     return [span for check in trace.rechecks for span in check.onsets]
 
@@ -65,7 +70,7 @@ def paper_like(traces: Sequence[Trace], size: int, context: int, seed: int) -> l
     onsets: list[Question] = []
     rejected, alike, others = onsets.copy(), onsets.copy(), onsets.copy()
     for trace in traces:
-        sentences, spans = [sentence for sentence in split(trace.thinking) if not sentence.code], onsets_of(trace)
+        sentences, spans = prose(trace), onsets_of(trace)
         for sentence, question in zip(sentences, questions(sentences, context), strict=True):
             if starts(sentence, spans):
                 onsets.append(question)

@@ -10,8 +10,7 @@ from surefoot.detect.stacked import StackedDetector
 from surefoot.errors import require_extra
 from surefoot.evaluate.progress import Progress
 from surefoot.study.corpus import Trace
-from surefoot.study.recipes import PARTS, Recipe, divide, onsets_of, paper_like, starts
-from surefoot.text.sentences import Sentence, split
+from surefoot.study.recipes import PARTS, Recipe, divide, onsets_of, paper_like, prose, starts
 
 _WEIGHTS = (0.25, 0.5, 0.75, 1.0)
 
@@ -50,7 +49,7 @@ def train(traces: Sequence[Trace], recipe: Recipe | None, checkpoint: Path, part
     progress.say(f"Fitting the linear detector to {len(training):,} traces.")
     detector = replace(train_detector(training), encoder=encoder)
     if recipe.instances is None:
-        asked = ((trace, *pair) for trace in training for pair in detector.asked(_prose(trace)))
+        asked = ((trace, *pair) for trace in training for pair in detector.asked(prose(trace)))
         examples = [(question, starts(sentence, onsets_of(trace))) for trace, sentence, question in asked]
     else:
         examples = paper_like(training, recipe.instances * (PARTS - 2) // PARTS, recipe.context, recipe.seed)
@@ -66,10 +65,6 @@ def train(traces: Sequence[Trace], recipe: Recipe | None, checkpoint: Path, part
     return Trained(detector, test, accuracies, len(examples))
 
 
-def _prose(trace: Trace) -> list[Sentence]:
-    return [sentence for sentence in split(trace.thinking) if not sentence.code]
-
-
 def _calibrate(detector: StackedDetector, traces: Sequence[Trace]) -> None:
     """Choose the encoder's weight and threshold at the natural ratio, which its instances may not have had."""
     from surefoot.study.detector import best_threshold
@@ -77,7 +72,7 @@ def _calibrate(detector: StackedDetector, traces: Sequence[Trace]) -> None:
     encoder, linear, rows = detector.encoder, replace(detector, encoder=None), []
     assert encoder
     for trace in Progress("validation traces").over(traces, len(traces)):
-        sentences = _prose(trace)
+        sentences = prose(trace)
         asked, readings = detector.asked(sentences), dict(zip(sentences, linear.read_all(sentences), strict=True))
         for (each, _), chance in zip(asked, encoder.chances([question for _, question in asked]), strict=True):
             rows.append((chance, readings[each].score, starts(each, onsets_of(trace)), starts(each, trace.rethinks)))
