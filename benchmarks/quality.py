@@ -1,4 +1,4 @@
-"""Detector, answer tracker and estimators, by five-fold cross-validation grouped by problem.
+"""Detector, answer tracker, estimators and risks, by five-fold cross-validation grouped by problem.
 
     python benchmarks/quality.py CORPUS_FOLDER > benchmarks/results/quality.json
 
@@ -12,12 +12,14 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+import losses
 import numpy as np
-from sklearn.metrics import roc_auc_score
+from scipy.stats import rankdata
 
 from surefoot import Decision, Pool, replay
-from surefoot.experience.estimators import Regression
-from surefoot.presets import DEFAULT, PRESETS, Steering
+from surefoot.control.baselines import EndBlindly
+from surefoot.experience.estimators import MarkedRegression, Regression
+from surefoot.presets import Steering
 from surefoot.run.replay import shadow_events
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.detector import train_detector
@@ -25,6 +27,12 @@ from surefoot.study.scoring import count_onsets
 
 FOLDS = 5
 TAUS = (0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
+PRESETS = ("careful", "balanced", "eager", "default")
+ESTIMATES = ("default", "default-1", "vote", "default_7_to_3", "vote_7_to_3")
+HARDER = Path(__file__).parent / "data" / "harder-labels.jsonl"
+"""Model-made labels of the corpus's longer traces, for which it has none. The pool learns from them too."""
+FEWEST = 20
+"""Necessary rechecks of a model, for it to be left out and scored."""
 
 
 class Noting:
@@ -58,12 +66,18 @@ def score_tracker(trace, noted) -> Counter:
     return counts
 
 
-def score_ending(trace, decisions) -> Counter:
-    counts = Counter(traces=1, characters=len(trace.thinking))
-    for end in (decision for decision in decisions if decision.action == "end"):
-        lost = any(check.outcome == "necessary" and check.end > end.start for check in trace.rechecks)
-        counts.update(ended=1, dropped=len(trace.thinking) - end.end, lost=lost, early=not trace.answered_by(end.end))
-    return counts
+def score_presets(trace, pool, detector) -> dict:
+    parts, found = losses.remembering(detector, MarkedRegression(pool)), {}
+    for name in PRESETS:
+        steering = replace(Steering.of(name), pool=pool)
+        found[name] = losses.acts(trace, parts, steering.policy())
+        found[f"{name}, if every probe were sure"] = losses.acts(trace, parts, steering.policy(), steering.prober())
+    found["always-end"] = losses.acts(trace, parts, EndBlindly(""))
+    return {name: losses.outcome(trace, decisions) for name, decisions in found.items()}
+
+
+def auc(necessary, p) -> float:
+    return float((rankdata(-p)[necessary > 0].mean() - (necessary.sum() + 1) / 2) / (len(p) - necessary.sum()))
 
 
 def within(rows, column) -> float:
@@ -74,7 +88,7 @@ def within(rows, column) -> float:
     areas, weights = [], []
     for necessary, p in (np.array(group).T for group in groups.values()):
         if 0 < necessary.mean() < 1:
-            areas.append(roc_auc_score(necessary, -p))
+            areas.append(auc(necessary, p))
             weights.append(necessary.sum())
     return float(np.average(areas, weights=weights))
 
@@ -98,7 +112,7 @@ def describe_estimator(by_problem, column) -> dict:
     necessary, p = np.array([row["necessary"] for row in rows]), np.array([row[column] for row in rows])
     return {
         "auc_within": with_interval(lambda sample: within(sample, column), by_problem),
-        "auc_pooled": roc_auc_score(necessary, -p),
+        "auc_pooled": auc(necessary, p),
         "skips_unnecessary_and_necessary": {
             tau: [(p[~necessary] > tau).mean(), (p[necessary] > tau).mean()] for tau in TAUS
         },
@@ -120,34 +134,59 @@ def unfamiliar() -> dict:
     return counts
 
 
+def each_model_left_out(traces) -> dict:
+    """With all traces of its problems. A model's quantised form counts as the same one."""
+    by_model, results, every = defaultdict(list), {}, defaultdict(list)
+    for trace in traces:
+        by_model[trace.model.partition(" (")[0]].append(trace)
+    for model, own in sorted(by_model.items()):
+        if (necessary := sum(unit.necessary for unit in units_of(own))) < FEWEST:
+            continue
+        print(f"Without {model}", file=sys.stderr)
+        problems, rows = {trace.problem_id for trace in own}, defaultdict(list)
+        pool = Pool.build(units_of(trace for trace in traces if trace.problem_id not in problems), keep_text=False)
+        for trace in own:
+            for unit in units_of([trace]):
+                p = MarkedRegression(pool).estimate(unit).p_unnecessary
+                row = {"group": (trace.model, trace.dataset), "necessary": unit.necessary, "p": p}
+                rows[trace.problem_id].append(row)
+                every[trace.problem_id].append(row)
+        results[model] = {"necessary": necessary, "auc_within": with_interval(lambda sample: within(sample, "p"), rows)}
+    return results | {"all": with_interval(lambda sample: within(sample, "p"), every)}
+
+
 def main(folder: Path) -> dict:
-    corpus = read_corpus(folder)
-    onsets, rechecks, tracker, endings = defaultdict(list), defaultdict(list), Counter(), defaultdict(Counter)
+    corpus, harder = read_corpus(folder), read_corpus(folder, HARDER)
+    onsets, tracker, outcomes = defaultdict(list), Counter(), defaultdict(list)
+    rechecks, harder_rechecks = defaultdict(list), defaultdict(list)
     for fold in range(FOLDS):
         print(f"Fold {fold + 1} of {FOLDS}", file=sys.stderr)
-        seen = [trace for trace in corpus if trace.fold(FOLDS) != fold]
-        detector, pool = train_detector(seen), Pool.build(units_of(seen), keep_text=False)
-        thin_pool = Pool.build(thinned(list(units_of(seen))))
-        for trace in (trace for trace in corpus if trace.fold(FOLDS) == fold):
-            noted, preset = Noting(detector), PRESETS[DEFAULT]
-            events = shadow_events(trace.thinking, Steering(preset, preset.tau, pool, noted))
-            decisions = [event for event in events if isinstance(event, Decision)]
-            onsets[trace.problem_id].append(count_onsets(trace, [(each.start, each.end) for each in decisions]))
-            tracker.update(score_tracker(trace, noted))
-            if trace.selection == "random":
-                for name in {"all", trace.dataset} & {"all", "gsm8k", "math500"}:
-                    endings[name].update(score_ending(trace, decisions))
+        seen, more = ([trace for trace in traces if trace.fold(FOLDS) != fold] for traces in (corpus, harder))
+        detector, units = train_detector(seen), list(units_of(seen + more))
+        pool, thin_pool = Pool.build(units, keep_text=False), Pool.build(thinned(units), keep_text=False)
+        first = Regression(Pool.build(units_of(seen), keep_text=False))  # as `default-1` and `paper` are shipped
+        for trace in (trace for trace in corpus + harder if trace.fold(FOLDS) == fold):
+            noted, is_harder = Noting(detector), trace.selection == "hard"
+            events = shadow_events(trace.thinking, replace(Steering.of(), pool=thin_pool, detector=noted))
+            if not is_harder:
+                found = [(each.start, each.end) for each in events if isinstance(each, Decision)]
+                onsets[trace.problem_id].append(count_onsets(trace, found))
+                tracker.update(score_tracker(trace, noted))
+            for name, outcome in score_presets(trace, pool, detector).items():
+                outcomes[name].append(outcome)
             for unit in units_of([trace]):
                 # As in use, whether there is an answer comes from the tracker and not from the labels.
                 since = sum(noted.known_at <= check.onsets[0][0] for check in trace.rechecks[: unit.earlier])
                 recheck = replace(unit, answered=noted.known_at <= unit.position, since_answer=since)
-                estimate, thin = Regression(pool).estimate(recheck), Regression(thin_pool).estimate(recheck)
-                rechecks[trace.problem_id].append(
+                estimate, thin = (MarkedRegression(each).estimate(recheck) for each in (pool, thin_pool))
+                old = first.estimate(recheck)
+                (harder_rechecks if is_harder else rechecks)[trace.problem_id].append(
                     {
                         "group": (trace.model, trace.dataset),
                         "necessary": unit.necessary,
                         "default": estimate.p_unnecessary,
-                        "vote": 0.7 if estimate.vote is None else estimate.vote,
+                        "default-1": old.p_unnecessary,
+                        "vote": 0.7 if old.vote is None else old.vote,
                         "default_7_to_3": thin.p_unnecessary,
                         "vote_7_to_3": 0.7 if thin.vote is None else thin.vote,
                         "abstains": estimate.doubt is not None,
@@ -175,19 +214,22 @@ def main(folder: Path) -> dict:
         "necessity": {
             "rechecks": len(rows),
             "necessary": sum(row["necessary"] for row in rows),
-            **{
-                name: describe_estimator(rechecks, name)
-                for name in ("default", "vote", "default_7_to_3", "vote_7_to_3")
-            },
+            **{name: describe_estimator(rechecks, name) for name in ESTIMATES},
+            "gain": with_interval(lambda sample: within(sample, "default") - within(sample, "default-1"), rechecks),
+            "harder": {name: describe_estimator(harder_rechecks, name)["auc_within"] for name in ESTIMATES[:3]},
+            "model_left_out": each_model_left_out(corpus + harder),
             "abstains": np.mean([row["abstains"] for row in rows]),
         },
-        "endings": endings,
+        "losses": {name: losses.summarise(found) for name, found in outcomes.items()},
         "unfamiliar": unfamiliar(),
     }
+
+
+def print_rounded(results: dict) -> None:
+    print(json.dumps(json.loads(json.dumps(results), parse_float=lambda number: round(float(number), 4)), indent=1))
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    exact = json.dumps(main(Path(sys.argv[1])))
-    print(json.dumps(json.loads(exact, parse_float=lambda number: round(float(number), 4)), indent=1))
+    print_rounded(main(Path(sys.argv[1])))

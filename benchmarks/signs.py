@@ -5,14 +5,13 @@
 The signs were written with three fifths of the problems in view. Everything here is scored on the other two.
 """
 
-import json
 import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from quality import with_interval, within
+from quality import print_rounded, with_interval, within
 
 from surefoot import Pool
 from surefoot.experience.estimators import Regression
@@ -62,5 +61,4 @@ def main(folder):
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    exact = json.dumps(main(sys.argv[1]))
-    print(json.dumps(json.loads(exact, parse_float=lambda number: round(float(number), 4)), indent=1))
+    print_rounded(main(sys.argv[1]))

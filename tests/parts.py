@@ -16,6 +16,8 @@ SOLUTION = (
     "First, 4 boxes times 6 pencils is 4 * 6 = 24 pencils. Then she gives away 5, so 24 - 5 = 19. "
     "So the answer is 19.\n\n"
 )
+UNSTATED = SOLUTION.partition("First")[0] + "First, 4 * 6 = 24. Then she gives away 5, so 24 - 5 = 19. "
+"""The tracker can't tell whether this has reached the answer."""
 RECHECK = "Let me just double-check that to make sure I didn't miss anything."
 THOUGHT = f"{SOLUTION}{RECHECK} Four times 6 is 24, and 24 minus 5 is 19. Yes, that's right.\n"
 OUTPUT = f"<think>\n{THOUGHT}</think>\n\nShe has 19 pencils left."

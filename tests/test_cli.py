@@ -92,7 +92,7 @@ async def test_solve_json():
         settings = {"SUREFOOT_ENGINE": server.url, "SUREFOOT_API_KEY": "k"}
         code, out, _ = await surefoot("solve", "-", "--json", "--compare", stdin="How many?", **settings)
     reply = json.loads(out)
-    assert (code, reply["answer"], reply["preset"], reply["finish"]) == (0, "19", "default-1", "stop")
+    assert (code, reply["answer"], reply["preset"], reply["finish"]) == (0, "19", "default-2", "stop")
     assert [(row["action"], row["outcome"]) for row in reply["rechecks"]] == [("end", "applied")]
     assert reply["saved"] == reply["base"]["tokens"]["total"] - reply["tokens"]["total"] > 0
 

@@ -15,9 +15,11 @@ from surefoot import Pool, SurefootError, Unit, replay
 from surefoot.control.protocols import Recheck
 from surefoot.detect.stacked import StackedDetector
 from surefoot.experience import logistic
-from surefoot.experience.estimators import Regression, Vote
+from surefoot.experience.estimators import MarkedRegression, Regression, Vote
+from surefoot.experience.marks import marks
 from surefoot.experience.pool import experience_of
 from surefoot.experience.units import fingerprint
+from surefoot.text import sums
 from surefoot.text.terms import hashed, terms
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -43,7 +45,7 @@ def test_scores_and_the_vote_of_a_balanced_pool_match_the_paper_by_bm25s():
         assert [neighbour.id for neighbour in estimate.neighbours] == [made[i].id for i in top]
 
 
-@pytest.mark.parametrize(("estimator", "spread"), [(Vote, 0.25), (Regression, 0.15)])
+@pytest.mark.parametrize(("estimator", "spread"), [(Vote, 0.25), (Regression, 0.15), (MarkedRegression, 0.2)])
 def test_tau_means_the_same_whatever_the_balance_and_skips_fall_as_it_rises(estimator, spread):
     # Unweighted, these pools would put the mean at 0.7, 0.94 and 0.22. The vote keeps a trace of the balance,
     # since BM25 gives less weight to the commoner class's words, and this toy vocabulary has little else.
@@ -161,16 +163,52 @@ def test_version_1_files_still_open_whole(tmp_path):
     expected = json.loads((FIXTURES / "v1.json").read_text())
     refitted = rewritten(FIXTURES / "v1.pool", tmp_path / "a.pool", {"fit": "another"})
     for pool in (FIXTURES / "v1.pool", refitted):
-        decision = replay(THOUGHT, pool=pool, detector=FIXTURES / "v1.detector")[0]
+        decision = replay(THOUGHT, preset="default-1", pool=pool, detector=FIXTURES / "v1.detector")[0]
         nearest = decision.neighbours[0]
         assert [decision.start, nearest.id, nearest.text] == expected["exact"]
         assert [decision.score, decision.vote, decision.p_unnecessary] == pytest.approx(expected["close"], abs=1e-3)
     assert len(Pool.load(FIXTURES / "v1.pool")) == 100
 
 
-@pytest.mark.parametrize(("kind", "load"), [("pool", Pool.load), ("detector", StackedDetector.load)])
-def test_damaged_newer_and_foreign_files_get_a_sentence(tmp_path, kind, load):
-    good, bad = FIXTURES / f"v1.{kind}", tmp_path / "bad"
+def test_a_version_1_pool_takes_a_risk_and_is_saved_as_version_2(tmp_path):
+    Pool.load(FIXTURES / "v1.pool").save(tmp_path / "a.pool")
+    for settings in ({"preset": "paper"}, {"preset": "default-1"}, {}, {"risk": 0.3}):
+        old, new = (replay(THOUGHT, pool=file, **settings) for file in (FIXTURES / "v1.pool", tmp_path / "a.pool"))
+        assert old == new and old[0].p_unnecessary > 0.5
+
+
+def test_a_version_2_pool_still_opens_whole(tmp_path):
+    expected = json.loads((FIXTURES / "v2.json").read_text())
+    for file in (FIXTURES / "v2.pool", rewritten(FIXTURES / "v2.pool", tmp_path / "a.pool", {"fit": "another"})):
+        experience, decision = experience_of(Pool.load(file)), replay(THOUGHT, preset="default-2", pool=file)[0]
+        assert [len(experience.table), experience.table.partial.sum(), decision.neighbours[0].id] == expected["exact"]
+        assert [decision.p_unnecessary, experience.fits.risks.bound(0.7)] == pytest.approx(expected["close"], abs=1e-3)
+
+
+def test_marks_stay_as_pools_have_stored_them():
+    recheck = Recheck(
+        onset="Wait, that can't be.", before="It checks out. " + "x " * 30 + "so 4 * 6 = 26, and 26 - 5 = 21. "
+    )
+    expected = ["marked", "onset pause", "onset clash", "onset negation", "close agreement", "far agreement"]
+    expected += [
+        f"{span} {kind}" for span in ("near", "close", "far") for kind in ("conclusion", "equation", "equation")
+    ]
+    expected += ["slip"] * 3 + ["last value"] + ["values"] * 5
+    assert sorted(marks(recheck)) == sorted(hashed([f"#{name}" for name in expected]))
+
+
+@pytest.mark.parametrize(
+    ("text", "wrong"),
+    [("2 + 3 × 4 = 14", False), ("2 + 3 * 4 = 20", True), ("3 - 10 = -7", False), ("1.33 * 3 = 4.0", False)],
+)
+def test_slips_in_plain_arithmetic(text, wrong):
+    assert sums.is_wrong(*sums.SUM.search(text).groups()) == wrong
+
+
+@pytest.mark.parametrize("file", ["v1.pool", "v2.pool", "v1.detector"])
+def test_damaged_newer_and_foreign_files_get_a_sentence(tmp_path, file):
+    good, bad, kind = FIXTURES / file, tmp_path / "bad", file[3:]
+    load = Pool.load if kind == "pool" else StackedDetector.load
     with pytest.raises(SurefootError, match=r"version 9.*upgrade"):
         load(rewritten(good, bad, {"version": 9}))
     with pytest.raises(SurefootError, match=f"is not a {kind}"):

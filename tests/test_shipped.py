@@ -12,7 +12,7 @@ from parts import OUTPUT, RECHECK, SOLUTION, THOUGHT, actions, feed_all, only, t
 
 import surefoot
 from surefoot import Candidate, Controller, Decision, SurefootError, replay
-from surefoot.presets import DATA, SIGNAL
+from surefoot.presets import DATA, PRESETS, SIGNAL
 from surefoot.records.traces import read_traces
 
 EXAMPLES = [trace.text for trace in read_traces(DATA / "examples.jsonl")]
@@ -26,7 +26,7 @@ def test_a_safe_recheck_after_the_answer_ends_the_thought():
     assert [candidate.sentence for candidate in only(Candidate, events)] == ["So the answer is 19."]
     (decision,) = only(Decision, events)
     assert len(decision.neighbours) == 30 and all(neighbour.text is None for neighbour in decision.neighbours)
-    assert steered.preset == "default-1"
+    assert steered.preset == "default-2"
 
 
 def test_a_request_with_tools_is_never_ended():
@@ -123,8 +123,9 @@ def test_bad_settings_are_refused_at_once(settings):
         Controller(**settings)
 
 
-def test_the_shipped_files_are_small():
-    assert sum(file.stat().st_size for file in DATA.iterdir()) < 5_000_000
+def test_each_presets_files_are_small():
+    sizes = [(DATA / each.pool).stat().st_size + (DATA / each.detector).stat().st_size for each in PRESETS.values()]
+    assert max(sizes) < 5_000_000
 
 
 def test_the_public_names_exist_and_load_lazily():

@@ -5,7 +5,7 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import RECHECK, SOLUTION, controller, text_of, tokens
+from parts import RECHECK, SOLUTION, UNSTATED, controller, text_of, tokens
 from scripted import KINDS, Scripted
 from toy import ANSWER, CHECKING, MOVED_ON, Toy, first, problems, run
 
@@ -222,3 +222,20 @@ def test_a_method_has_one_name_however_it_is_spelled():
 def test_a_bad_method_is_refused(spelled):
     with pytest.raises(SurefootError, match=spelled.partition(":")[0]):
         Method.parse(spelled)
+
+
+async def test_always_end_goes_where_experience_would_not(tmp_path):
+    async with Scripted("vllm", Toy()) as server:
+        got = await first(server, tmp_path, "always-end,default:tau=1,default:risk=0.01,default:risk=0.3,eager")
+    ended = {name for name, rollout in got.items() if rollout.injected}
+    assert ended == {"always-end", "default:risk=0.3", "eager"} and len({got[name].text for name in ended}) == 1
+
+
+async def test_the_defaults_probes_are_recorded_and_can_be_turned_off(tmp_path, monkeypatch):
+    monkeypatch.setattr("toy.SOLUTION", UNSTATED)
+    async with Scripted("vllm", Toy()) as server:
+        got = await first(server, tmp_path, "default,default:probes=0,always-end")
+    assert [
+        (len(got[name].probes), got[name].marks[0].action) for name in ("default", "default:probes=0", "always-end")
+    ] == [(1, "end"), (0, "suppress"), (0, "keep")]
+    assert got["default"].tokens.probe > 0

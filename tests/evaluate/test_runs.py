@@ -105,7 +105,7 @@ async def test_so_are_another_model_template_pool_preset_or_problem_but_not_anot
         with pytest.raises(SurefootError, match="other problems"):
             await first(server, tmp_path, "", "Another question?")
         monkeypatch.setattr("surefoot.evaluate.methods.DEFAULT", "paper")
-        with pytest.raises(SurefootError, match="default's preset 'default-1'"):
+        with pytest.raises(SurefootError, match="default's preset 'default-2'"):
             await first(server, tmp_path, "default")
         server.template, server.models = CHATML, ("other",)
         with pytest.raises(SurefootError, match=r"model 'toy', not 'other', and template"):
@@ -322,7 +322,9 @@ def test_nor_does_the_regression_learn_from_them():
     bags = whole.table.bags["phrases"]
     theirs = np.isin(bags.units(), rest.hidden)
     only_theirs = np.setdiff1d(bags.terms[theirs], bags.terms[~theirs])
-    assert whole.necessity.coefficients[0, only_theirs].all() and not rest.necessity.coefficients[0, only_theirs].any()
+    for fit in ("necessity", "marked"):
+        knowing, unknowing = (getattr(each.fits, fit).coefficients[0, only_theirs] for each in (whole, rest))
+        assert knowing.all() and not unknowing.any()
     assert whole.hidden is None and Holdout(pool).without("Something else entirely", refit=True) == (pool, 0)
 
 

@@ -10,6 +10,7 @@ from harness import serving
 from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, QUESTION, TOOL
 from parts import RECHECK, SOLUTION
 
+from surefoot.control.protocols import Reading
 from surefoot.presets import SIGNAL
 
 pytestmark = pytest.mark.live
@@ -52,6 +53,16 @@ async def chat(proxy, stream, preset="default", **fields):
 def thought(choice):
     extra = choice.message.model_extra
     return (extra.get("reasoning") or extra.get("reasoning_content") or "").strip()
+
+
+async def test_a_probe_gets_logprobs_and_the_reply_goes_on(proxy, monkeypatch):
+    monkeypatch.setattr("surefoot.detect.stacked.Reading", lambda score, onset, *_: Reading(score, onset, None, 0.5))
+    heard = []
+    monkeypatch.setattr("surefoot.control.probing._confidence", lambda probed: heard.append(probed) or 0.0)
+    reply, report = await chat(proxy, stream=True)
+    assert len(heard) == 1 and heard[0].logprobs and max(heard[0].logprobs) <= 0
+    assert thought(reply.choices[0]) == THOUGHTS["paper"] and reply.choices[0].message.content.strip() == ANSWER
+    assert report["tokens"]["probe"] > len(heard[0].logprobs)
 
 
 @both_ways

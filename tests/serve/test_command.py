@@ -81,7 +81,7 @@ async def test_a_file_of_settings(tmp_path):
         text += '\n[models."b/c"]\npreset = "paper"\n\n[models.typo]\ntau = 0.9\n'
         (tmp_path / "own.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
         async with running(tmp_path, "--config", tmp_path / "own.toml") as proxy:
-            assert [(await proxy.ask(model=name)).report["preset"] for name in ("a", "b/c")] == ["default-1", "paper"]
+            assert [(await proxy.ask(model=name)).report["preset"] for name in ("a", "b/c")] == ["default-2", "paper"]
             assert (await proxy.logged("unknown_models"))[0]["models"] == ["typo"]
             await until(lambda: len((tmp_path / "seen.jsonl").read_text().splitlines()) == 2)
 

@@ -15,7 +15,9 @@ from upstream import ANSWER, CHECK, CLOSING, KINDS, Upstream, script
 from surefoot import Pool, replay
 from surefoot.records.traces import read_traces
 from surefoot.serve import journal, savings
+from surefoot.serve.models import Models
 from surefoot.serve.payoff import HALF_LIFE, Payoff
+from surefoot.serve.settings import Settings
 
 LONG = script() | {"": script()[""].replace(CHECK, CHECK * 10)}
 
@@ -33,10 +35,17 @@ async def test_models_have_their_own_presets_and_replicas():
             assert (await proxy.ask(model=name)).report["preset"] == "paper"
         replies = await asyncio.gather(*(proxy.ask(str(number), model="small") for number in range(20)))
         listed = (await proxy.get("/v1/models")).chunks[0]["data"]
-    assert {got.report["preset"] for got in replies} == {"default-1"}
+    assert {got.report["preset"] for got in replies} == {"default-2"}
     assert sorted(entry["id"] for entry in listed) == ["large:latest", "small"]
     assert len(small.legs) == len(twin.legs) == 20  # ten requests each, with both legs
     assert not {leg.question for leg in small.legs} & {leg.question for leg in twin.legs}
+
+
+def test_a_risk_is_the_defaults_and_a_table_that_names_a_preset_goes_without():
+    tables = {"a": {"preset": "paper"}, "b": {"preset": "careful"}, "c": {"tau": 0.9}}
+    models = Models(Settings(upstream=("http://127.0.0.1:1",), steering={"risk": 0.2}, models=tables))
+    assert [models.steering([name], None).risk for name in "abcd"] == [None, 0.05, 0.2, 0.2]
+    assert [models.steering(["d"], wish).risk for wish in ("paper", "careful")] == [None, 0.05]
 
 
 async def test_a_model_can_be_left_alone_and_a_new_one_is_found():

@@ -51,6 +51,7 @@ class Upstream:
         self.broken = {}  # by path: a status, or "stalls"
         self.pause = 3.0  # just after a recheck, which leaves a proxy the time to cut
         self.delay = 0.0
+        self.logprob = None  # of every token
         self.split = tokens
         self.bytewise = self.restarts = self.hides_usage = False
         self.requests, self.legs, self.probes, self.unfaithful, self.fired = [], [], [], [], []
@@ -323,12 +324,26 @@ class _Reply:
         envelope = {"id": f"reply-{id(self)}", "object": kind, "created": 1, "model": self.server.models[0]}
         return envelope | {"choices": [{"index": 0, **said, "finish_reason": finish}]}
 
+    def _with_logprob(self, chunk):
+        entries = [{"logprob": self.server.logprob}]
+        if self.server.logprob is None:
+            pass
+        elif self.path == "/completion" and self.body.get("n_probs"):
+            chunk["completion_probabilities"] = entries
+        elif self.path == "/v1/completions" and type(self.body.get("logprobs")) is int:
+            chunk["choices"][0]["logprobs"] = {"token_logprobs": [self.server.logprob]}
+        elif self.path == "/v1/chat/completions" and self.body.get("logprobs") is True:
+            chunk["choices"][0]["logprobs"] = {"content": entries}
+        elif self.path == "/api/generate" and self.body.get("logprobs") is True:
+            chunk["logprobs"] = entries
+        return chunk
+
     def chunks(self):
         openai = self.path.startswith("/v1/")
         if openai and self.chat:
             yield "", self._shape({"role": "assistant", "content": ""})
         for token, delta in self.deltas():
-            yield token, self._shape(delta)
+            yield token, self._with_logprob(self._shape(delta))
         yield "", self._shape({}, self.finish)
         if openai and self.body.get("stream_options", {}).get("include_usage") and not self.server.hides_usage:
             yield "", self._shape({}) | {"choices": [], "usage": self._usage()}

@@ -39,8 +39,8 @@ _SETS = ", ".join(benchmarks.NAMED)
     "named",
     multiple=True,
     metavar="NAME,...",
-    help="base, default, paper, full-suppress, ftm, ftm-selective, deer, deer-qwen3, dynasor, nowait, budget, random. "
-    "Parameters follow colons: paper:tau=0.9. Without it, the preset. base is always run.",
+    help="A preset, base, always-end, full-suppress, ftm, ftm-selective, deer, deer-qwen3, dynasor, nowait, budget or "
+    "random. Parameters follow colons: paper:tau=0.9. Without it, the preset. base is always run.",
 )
 @click.option(
     "--experiment", multiple=True, metavar="tau|signals", help="The methods of the paper's Figure 5, or 6 and 7."
@@ -77,7 +77,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, **given: Any) -> No
     plan = Plan(
         out=out,
         sampling=Sampling(**cap, **{name: given[name] for name in ("temperature", "top_p", "top_k", "seed")}),
-        methods=methods.choose(named, experiments, given["tau"]),
+        methods=methods.choose(named, experiments, given["tau"], given["risk"]),
         benchmarks=benchmarks.load(given["sets"], data, given["limit"], given["samples"], notify),
         engines=options.split(given["engine"]),
         **{

@@ -11,13 +11,13 @@ from surefoot.errors import SurefootError
 F = TypeVar("F", bound=Callable[..., Any])
 
 CONFIG_FILE = "surefoot.toml"
-STEERING = ("preset", "tau", "pool", "detector")
+STEERING = ("preset", "tau", "risk", "pool", "detector")
 MODELS = "surefoot.models"
 """The key in a context's `meta` of the file's settings for each model."""
-_FILES = ("pool", "detector", "record", "data")
+_FILES = ("pool", "detector", "record", "learn", "data")
 _SETTINGS: dict[str, type] = {
     **dict.fromkeys(("engine", "model", "preset", "upstream", "host", "judge", "judge_model", *_FILES), str),
-    **dict.fromkeys(("tau", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
+    **dict.fromkeys(("tau", "risk", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
     **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency"), int),
     "shadow": bool,
 }
@@ -128,11 +128,12 @@ replicas = together(
 steering = together(
     setting(
         "preset",
-        "'default', 'paper', or a version of the default such as 'default-1'.",
+        "'default'; 'careful', 'balanced' or 'eager', by risk; 'paper'; or a version such as 'default-1'.",
         default="default",
         metavar="NAME",
     ),
     setting("tau", "Skip a recheck if its chance of being unnecessary is above this. The presets use 0.8."),
+    setting("risk", "The share of the checks that would have found a mistake that may be lost, such as 0.05."),
     pool,
     detector,
     config,

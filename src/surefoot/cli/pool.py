@@ -124,6 +124,10 @@ def print_health(found: Health) -> None:
         "Models": listed(found.models),
         "Labellers": listed(found.labellers),
         "AUC": ", ".join(f"{name} {share.spell(1, 2)}" for name, share in found.auc.items()),
+        "Risk": f"at most {found.default_risk:.0%} for default; "
+        + ", ".join(
+            f"{name} {f'acts above {tau:g}' if tau else 'needs more problems'}" for name, tau in found.risks.items()
+        ),
         "Credit": found.credit,
     }
     for name, line in lines.items():

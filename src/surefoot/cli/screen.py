@@ -44,13 +44,15 @@ class Screen:
         for name, shown in (("Steered", reply), ("Unsteered", reply.base)):
             if shown:
                 tokens = shown.tokens
-                extra = f" ({tokens.injected} injected, {tokens.discarded} discarded)" if tokens.injected else ""
+                extras = [f"{tokens.injected} injected, {tokens.discarded} discarded"] * bool(tokens.injected)
+                extras += [f"{tokens.probe} in probes"] * bool(tokens.probe)
+                extra = f" ({', '.join(extras)})" if extras else ""
                 about = "about " if tokens.estimated and tokens.injected else ""
                 show(f"{name + ':':<11}{about}{tokens.total:,}{extra}.{_FINISHES[shown.finish]}")
         saved = reply.saved
         if saved is not None and not reply.answer and reply.tokens.injected:
             show("The steered reply has no answer, so there is no saving to report.", bold=True)
-        elif saved is not None and reply.base and reply.tokens.injected:
+        elif saved is not None and reply.base and (reply.tokens.injected or reply.tokens.probe):
             share = abs(saved) / max(reply.base.tokens.total, 1)
             show(f"{'Saved:' if saved >= 0 else 'Lost:':<11}{abs(saved):,} ({share:.0%}), in this one run.", bold=True)
         elif saved is not None:

@@ -1,13 +1,14 @@
 """surefoot serve"""
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
 from surefoot.cli import options
 from surefoot.cli.options import setting
-from surefoot.serve.settings import Settings
+from surefoot.serve.settings import EXPLORED, Settings
 
 
 @click.command("serve")
@@ -22,7 +23,8 @@ from surefoot.serve.settings import Settings
 @setting("port", "The port to listen on; 0 takes a free one.", default=Settings.port)
 @setting("workers", "Processes that share the port.", default=Settings.workers)
 @setting("shadow", "Change nothing, and estimate what steering would save.", is_flag=True)
-@setting("control", "The share of requests to leave unsteered, so that the saving is measured.", default=0.0)
+@setting("control", "The share of requests to leave unsteered, so that the saving is measured. With --learn, 0.05.")
+@setting("learn", "Keep learning from the replies, into a pool for each model in this folder.", metavar="DIR")
 @setting("record", "Append the text of prompts and replies to this file, which replay reads.", metavar="FILE")
 @setting("timeout", "Seconds of silence after which an upstream or a client is given up.", default=Settings.timeout)
 @setting("drain", "Seconds that open requests get after SIGTERM.", default=Settings.drain)
@@ -35,18 +37,21 @@ def command(ctx: click.Context, /, upstream: tuple[str, ...], more: tuple[str, .
     A client's key is passed upstream. If SUREFOOT_SERVE_KEY is set, clients must give that one, and upstreams get
     SUREFOOT_API_KEY. Logs go to standard error as JSON Lines.
     """
+    from surefoot.cli.learner import learning
     from surefoot.serve.workers import serve
 
     if more and ctx.get_parameter_source("upstream") is not click.core.ParameterSource.COMMANDLINE:
         upstream = ()
     steering = {name: given.pop(name) for name in options.STEERING}
-    serve(
-        Settings(
-            upstream=tuple(url for urls in (*upstream, *more) for url in urls.split(",") if url),
-            steering=steering,
-            models=ctx.meta.get(options.MODELS, {}),
-            own_key=os.environ.get("SUREFOOT_SERVE_KEY") or None,
-            upstream_key=os.environ.get("SUREFOOT_API_KEY") or None,
-            **given,
-        )
+    if given["control"] is None:
+        given["control"] = EXPLORED if given["learn"] and not given["shadow"] else 0.0
+    settings = Settings(
+        upstream=tuple(url for urls in (*upstream, *more) for url in urls.split(",") if url),
+        steering=steering,
+        models=ctx.meta.get(options.MODELS, {}),
+        own_key=os.environ.get("SUREFOOT_SERVE_KEY") or None,
+        upstream_key=os.environ.get("SUREFOOT_API_KEY") or None,
+        **given,
     )
+    with learning(settings.lessons) if settings.lessons else nullcontext():
+        serve(settings)

@@ -38,7 +38,7 @@ def command(ctx: click.Context, /, question: str, compare: bool, as_json: bool, 
     if question == "-":
         question = sys.stdin.buffer.read(4 * MAX_QUESTION + 4).decode("utf-8-sig", "surrogateescape").strip()
     engine, model = settings.pop("engine"), settings.pop("model")
-    steering = Steering.of(*(settings.pop(name) for name in ("preset", "tau", "pool", "detector")))
+    steering = Steering.of(**{name: settings.pop(name) for name in options.STEERING})
     request = Request.of(question, steering, Sampling(**settings))
     screen = None if as_json else Screen(explain)
     replies: list[Reply] = []

@@ -30,6 +30,19 @@ class SuppressBlindly:
         return replace(move, reason="every recheck is suppressed" if self.share == 1 else drawn)
 
 
+@dataclass(slots=True)
+class EndBlindly:
+    """End the thought at the first recheck after a candidate answer, whatever experience says."""
+
+    closing: str
+    replaces: bool = field(default=False, init=False)
+
+    def decide(self, recheck: Recheck, estimate: Estimate, step: int) -> Move:
+        if recheck.answered:
+            return Move("end", "this is the first recheck after an answer", self.closing)
+        return Move("keep", "no answer has been stated")
+
+
 class Observe:
     """Leave every recheck alone."""
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from surefoot.control.events import Conclusion, Decision, Event, Failure, Outcome, Probe, Question, Steer, Text
 from surefoot.control.judge import Judge, Judging, Verdict
+from surefoot.control.probing import Prober
 from surefoot.control.protocols import Detector, Estimator, Exit, ExitRule, Policy
 from surefoot.errors import SurefootError
 from surefoot.text.sentences import Sentences
@@ -42,11 +43,12 @@ class BaseController:
         can_cut: bool = True,
         defer: bool = False,
         rule: ExitRule | None = None,
+        prober: Prober | None = None,
     ) -> None:
         self._replaces = policy.replaces or rule is not None
         if self._replaces and not can_cut:
             raise SurefootError("This preset replaces text, which needs a driver that can cut the output.")
-        self._judge: Judge | None = Judge(detector, estimator, policy, rule)
+        self._judge: Judge | None = Judge(detector, estimator, policy, rule, prober)
         self._shadow, self._strict, self._can_cut, self._defer = shadow, strict, can_cut, defer
         self._has_rule = rule is not None
         self._unseen = False  # the unfinished sentence has grown since the rule saw it
@@ -172,6 +174,9 @@ class BaseController:
         try:
             while True:
                 work = judging.throw(result.error) if isinstance(result, _Raised) else judging.send(result)
+                if isinstance(work, Probe) and (self._shadow or self._too_late()):
+                    result = None
+                    continue
                 if isinstance(work, Probe) or self._defer:
                     self._asking = judging
                     events.append(work if isinstance(work, Probe) else Question(partial(_capture, work)))  # type: ignore[arg-type]

@@ -55,6 +55,8 @@ class Decision:
     neighbours: tuple[Neighbour, ...]
     action: Action
     reason: str
+    familiar: bool = False
+    """Whether the pool knows enough of such text for the estimate to be acted on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +92,7 @@ class Question:
 class Probe:
     """A side branch for the driver to generate: the first `keep` characters of the output, then `text`.
 
-    Reply with a Probed, or with None if it can't be done. Only a Controller with an exit rule asks for one.
+    Reply with a Probed, or with None if it can't be done. Only a Controller with an exit rule or a prober asks.
     """
 
     keep: int

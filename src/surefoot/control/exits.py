@@ -20,7 +20,7 @@ OUT_OF_TIME = "\n\nMy time to think is up, so I will answer from what I have so 
 DIFFICULTY_PROBE = (
     "Before I start, one question. Is this problem so tricky that a first attempt is likely to go wrong? Yes or no:"
 )
-_PROBE_TOKENS = 20
+PROBE_TOKENS = 20
 
 
 class Trial(NamedTuple):
@@ -69,7 +69,7 @@ class Deer(Rule):
         while len(self.trials) < self.most and (at := text.find(DEER_TRIGGER, max(self._seen - start, 0))) >= 0:
             keep = start + at
             self._seen = keep + 1
-            probed = yield Probe(keep, DEER_PROBE, _PROBE_TOKENS, logprobs=True, enough=self._enough)
+            probed = yield Probe(keep, DEER_PROBE, PROBE_TOKENS, logprobs=True, enough=self._enough)
             if probed is None:
                 continue
             confidence = self._confidence(probed)
@@ -107,7 +107,7 @@ class Dynasor(Rule):
         if reading is not None or self.length() < self._asked_at + self.every:
             return None
         self._asked_at, keep, answers = self.length(), start + len(text), self._answers
-        probed = yield Probe(keep, DYNASOR_PROBE, _PROBE_TOKENS, temperature=0.6)
+        probed = yield Probe(keep, DYNASOR_PROBE, PROBE_TOKENS, temperature=0.6)
         if probed is None:
             return None
         answer = probed.text[: closing_brace(probed.text, depth=1) or 0].strip()

@@ -1,10 +1,12 @@
 """Turn sentences into decisions. Nothing here knows about chunks, so chunking can't change a decision."""
 
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from surefoot.control.events import Candidate, Decision
+from surefoot.control.probing import Prober
 from surefoot.control.protocols import (
     CONTEXT,
     Detector,
@@ -37,12 +39,15 @@ Judging = Generator[Work, Any, Verdict | None]
 
 
 class Judge:
-    def __init__(self, detector: Detector, estimator: Estimator, policy: Policy, rule: ExitRule | None = None) -> None:
+    def __init__(
+        self, detector: Detector, estimator: Estimator, policy: Policy, rule: ExitRule | None, prober: Prober | None
+    ) -> None:
         self._reader = detector.reader()
         self._slow_reader = detector.slow
         self._estimator = estimator
         self._policy = policy
         self._rule = rule
+        self._prober = prober
         self.ended = False
         self._before = ""
         self._position = 0
@@ -62,12 +67,13 @@ class Judge:
                 self._answered = True
                 candidate = Candidate(stated.start, stated.end, stated.text)
             if reading.onset:
-                recheck, estimate, move = opened or (yield from self._weigh(sentence))
+                recheck, estimate, move = opened or (yield from self._weigh(sentence, reading))
                 if opened and move.action == "cooldown":  # which may have run out since its first sentence
                     move = self._decide(sentence, recheck, estimate)
                 decision = Decision(
                     *(sentence.start, sentence.end, sentence.text, self._rechecks - 1, reading.score),
                     *(estimate.p_unnecessary, estimate.vote, estimate.neighbours, move.action, move.reason),
+                    familiar=not estimate.doubt,
                 )
                 if move.action in ("suppress", "end"):
                     write = move
@@ -87,7 +93,7 @@ class Judge:
             return Verdict(None, None, None, leave)
         return None
 
-    def _weigh(self, sentence: Sentence) -> Generator[Work, Any, tuple[Recheck, Estimate, Move]]:
+    def _weigh(self, sentence: Sentence, reading: Reading) -> Generator[Work, Any, tuple[Recheck, Estimate, Move]]:
         recheck = Recheck(
             onset=sentence.text,
             before=self._before,
@@ -98,9 +104,19 @@ class Judge:
         )
         self._rechecks += 1
         self._since_answer += self._answered
-        look_up = partial(self._estimator.estimate, recheck)
-        estimate: Estimate = ((yield look_up) or _PASSED_OVER) if self._estimator.slow else look_up()
+        prober = self._prober
+        if prober and sentence.whole and not (self._answered or self.ended) and prober.wonders(reading):
+            supposed = replace(recheck, answered=True)
+            estimate = yield from self._estimate(supposed)
+            if (yield from prober.finds_answer(sentence.end, estimate)):
+                move = self._decide(sentence, supposed, estimate)
+                return supposed, estimate, replace(move, reason=f"a probe finds that {move.reason}")
+        estimate = yield from self._estimate(recheck)
         return recheck, estimate, self._decide(sentence, recheck, estimate)
+
+    def _estimate(self, recheck: Recheck) -> Generator[Work, Any, Estimate]:
+        look_up = partial(self._estimator.estimate, recheck)
+        return ((yield look_up) or _PASSED_OVER) if self._estimator.slow else look_up()
 
     def _decide(self, sentence: Sentence, recheck: Recheck, estimate: Estimate) -> Move:
         if self.ended:

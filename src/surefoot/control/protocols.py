@@ -16,6 +16,8 @@ class Reading(NamedTuple):
     onset: bool
     candidate: Sentence | None = None
     """This sentence or an earlier one, the first time that the thought is known to have stated an answer."""
+    answered: float = 0.0
+    """At an onset with no candidate before it, the chance that an answer has been stated all the same."""
 
 
 class Reader(Protocol):

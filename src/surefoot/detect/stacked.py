@@ -137,7 +137,7 @@ class _Reader:
     def read(self, sentence: Sentence) -> Reading:
         text = features.normalise(sentence)
         cues = self._cues.score(features.wording(text))
-        context, score, candidate = self._context, 0.0, None
+        context, score, candidate, answered = self._context, 0.0, None, 0.0
         encoder, possible = self._detector.encoder, may_be_onset(cues)
         if encoder or possible:
             described = context.describe(sentence, cues)
@@ -152,10 +152,11 @@ class _Reader:
         self._seeking = self._seeking and not features.has_several_parts(text)
         if self._seeking:
             # A bare "so 25 - 20 = 5" shows itself to be the answer only by what the model does next.
-            if onset and context.best_answer > FLOOR and self._answer.chance(described) > self._answer.threshold:
-                candidate = context.best_sentence
+            if onset and context.best_answer > FLOOR:
+                answered = self._answer.chance(described)
+                candidate = context.best_sentence if answered > self._answer.threshold else None
             elif not onset and features.plainly_answers(text):
                 candidate = sentence
             self._seeking = candidate is None
         context.add(sentence, cues)
-        return Reading(score, onset, candidate)
+        return Reading(score, onset, candidate, answered)

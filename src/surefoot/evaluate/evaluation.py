@@ -51,6 +51,10 @@ class Plan:
 async def evaluate(plan: Plan, progress: Progress) -> int:
     """Returns how many rollouts failed."""
     steerings = {each.files: Steering.of(each.files, None, plan.pool, plan.detector) for each in plan.methods}
+    for method in plan.methods:
+        Steering.of(
+            method.files, None, plan.pool, plan.detector, method.parameters.get("risk")
+        )  # or it can't be bounded
     async with AsyncExitStack() as stack:
         grader = stack.enter_context(Grader(_GRADERS))
         store = stack.enter_context(open_store(plan.out))
@@ -117,8 +121,11 @@ def _notes(plan: Plan) -> list[str]:
     if kinds & {"paper", "full-suppress"} and not plan.detector:
         notes.append("Rechecks were found by the shipped detector. The paper's is RoBERTa.")
     for method in plan.methods:
-        if method.preset and "tau=" not in method.name and (tau := method.parameters["tau"]) != method.preset.tau:
-            notes.append(f"`{method.name}` ran at τ = {tau:g}, not at its own {method.preset.tau:g}.")
+        given = method.parameters
+        if given.get("risk"):
+            notes += [f"`{method.name}` ran at a risk of {given['risk']:g}."] * ("risk=" not in method.name)
+        elif method.preset and "tau=" not in method.name and given["tau"] != method.preset.tau:
+            notes.append(f"`{method.name}` ran at τ = {given['tau']:g}, not at its own {method.preset.tau:g}.")
     if kinds & {"ftm", "ftm-selective"}:
         notes.append("`ftm` has surefoot's detector, and a question to the model, in place of its two trained models.")
     return notes
@@ -154,7 +161,9 @@ class _Evaluation:
         for name, steering in self._steerings.items():
             refit = steering.preset.estimator is not Vote
             pool, left_out = self._holdouts[steering.pool].without(job.problem.problem, refit)
-            samples[name] = Sample(job.problem, job.sample, replace(steering, pool=pool), left_out, len(job.failed_on))
+            samples[name] = Sample(
+                job.problem, job.sample, replace(steering, pool=pool).ready(), left_out, len(job.failed_on)
+            )
         return samples
 
     def _jobs(self, methods: Sequence[Method]) -> Iterator[Job]:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from surefoot.control import exits
-from surefoot.control.baselines import Observe, SuppressBlindly
+from surefoot.control.baselines import EndBlindly, Observe, SuppressBlindly
 from surefoot.control.protocols import Policy
 from surefoot.detect.features import plainly_answers
 from surefoot.errors import SurefootError
-from surefoot.presets import DEFAULT, PRESETS, SIGNAL, Preset
+from surefoot.presets import DEFAULT, ONWARD, PRESETS, SIGNAL, Preset, Steering, check_risk
 from surefoot.records.runs import BASE
 
-SIGNALS = {"strong": SIGNAL, "weak": "I am not going to do that just now."}
+SIGNALS = {"strong": SIGNAL, "weak": "I am not going to do that just now.", "onward": ONWARD}
 """The weak one neither says that the result stands nor points forward."""
 
 NOWAIT_WORDS = (
@@ -24,19 +24,27 @@ NOWAIT_WORDS = (
 
 EXPERIMENTS = {
     "tau": [f"paper:tau={tau}" for tau in (0.5, 0.6, 0.7, 0.8, 0.9, 0.95)],
-    "signals": [f"full-suppress:signal={signal}:cooldown={rest}" for signal in SIGNALS for rest in (3, 0)],
+    "signals": [f"full-suppress:signal={signal}:cooldown={rest}" for signal in ("strong", "weak") for rest in (3, 0)],
 }
 
 _SIGNALLING = {"signal": "strong", "cooldown": 3}
+
+
+def _of_preset(preset: Preset) -> dict[str, Any]:
+    signal = next(name for name, text in SIGNALS.items() if text == preset.signal)
+    own = {"tau": preset.tau, "signal": signal, "cooldown": preset.cooldown}
+    return (
+        own | ({"risk": None} if preset.takes_risk else {}) | ({"probes": preset.doubts.most} if preset.doubts else {})
+    )
+
+
 _DEFAULTS: dict[str, dict[str, Any]] = {
     BASE: {},
     "full-suppress": _SIGNALLING,
     "ftm": {},
     "ftm-selective": {},
-    **{
-        name: {"tau": preset.tau, "signal": "strong", "cooldown": preset.cooldown}
-        for name, preset in (PRESETS | {"default": PRESETS[DEFAULT]}).items()
-    },
+    **{name: _of_preset(preset) for name, preset in (PRESETS | {"default": PRESETS[DEFAULT]}).items()},
+    "always-end": {},
     "deer": {"threshold": 0.95, "share": 0.9},
     "deer-qwen3": {"threshold": 0.95, "share": 0.8},
     "dynasor": {"window": 2, "every": 32},
@@ -44,8 +52,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "budget": {"tokens": None},  # a quarter of the cap
     "random": {"rate": None, **_SIGNALLING},  # the rate at which `paper` suppressed in the same run
 }
-_SHARES = ("tau", "threshold", "share", "rate")
-_LEAST = {"cooldown": 0, "window": 1, "every": 1, "tokens": 1}
+_SHARES = ("tau", "risk", "threshold", "share", "rate")
+_LEAST = {"cooldown": 0, "probes": 0, "window": 1, "every": 1, "tokens": 1}
 
 
 @dataclass(frozen=True)
@@ -56,19 +64,23 @@ class Method:
     parameters: dict[str, Any]
 
     @classmethod
-    def parse(cls, spelled: str, tau: float | None = None) -> "Method":
+    def parse(cls, spelled: str, tau: float | None = None, risk: float | None = None) -> "Method":
         kind, *pairs = (part.strip().lower() for part in spelled.split(":"))
         kind = kind.replace("_", "-")
         if kind not in _DEFAULTS:
             raise SurefootError(f"There is no method {kind[:40]!r}: choose from {', '.join(_DEFAULTS)}.")
-        defaults = _DEFAULTS[kind] | ({"tau": tau} if tau is not None and "tau" in _DEFAULTS[kind] else {})
-        parameters = dict(defaults)
+        defaults, own = dict(_DEFAULTS[kind]), {}
         for pair in pairs:
             key, _, value = (part.strip() for part in pair.partition("="))
             if key not in defaults:
                 takes = f"takes {', '.join(defaults)}, and no" if defaults else "has no parameters, so no"
                 raise SurefootError(f"The method {kind} {takes} {key[:40]!r}.")
-            parameters[key] = _value(kind, key, value)
+            own[key] = _value(kind, key, value)
+        if "risk" in defaults and (risk or "risk" in own):  # which leaves τ only a floor
+            defaults |= {"tau": 0.0, "risk": risk}
+        if "tau" in defaults and tau is not None:
+            defaults["tau"] = tau
+        parameters = defaults | own
         changed = [f"{key}={value}" for key, value in parameters.items() if value != defaults[key]]
         return cls(":".join([kind, *changed]), kind, parameters)
 
@@ -96,14 +108,21 @@ class Method:
             described["tokens"] = self._budget(cap)
         return described
 
-    def policy(self, seed: int) -> Policy:
+    def steering(self, files: Steering) -> Steering | None:
+        """If it is a preset, that with its parameters."""
+        given, preset = self.parameters, self.preset
+        if preset is None:
+            return None
+        doubts = preset.doubts and replace(preset.doubts, most=given["probes"])
+        preset = replace(preset, signal=SIGNALS[given["signal"]], cooldown=given["cooldown"], doubts=doubts)
+        return replace(files, preset=preset, tau=given["tau"], risk=given.get("risk", preset.risk))
+
+    def baseline(self, seed: int) -> Policy:
+        """The policy of a method that is no preset."""
         given = self.parameters
-        if "signal" not in given:
-            return Observe()
-        signal, cooldown = SIGNALS[given["signal"]], given["cooldown"]
-        if self.preset:
-            return replace(self.preset, signal=signal, cooldown=cooldown).policy(given["tau"], may_end=True)
-        return SuppressBlindly(given.get("rate", 1.0), seed, signal, cooldown)
+        if "signal" in given:
+            return SuppressBlindly(given.get("rate", 1.0), seed, SIGNALS[given["signal"]], given["cooldown"])
+        return EndBlindly(PRESETS["default-1"].closing) if self.kind == "always-end" else Observe()
 
     def rule(self, cap: int, length: Callable[[], int], same: Callable[[str, str], bool]) -> exits.Rule | None:
         given = self.parameters
@@ -123,16 +142,21 @@ class Method:
         return int(self.parameters["tokens"] or max(cap // 4, 1))
 
 
-def choose(spelled: Iterable[str], experiments: Iterable[str], tau: float | None) -> list[Method]:
+def choose(
+    spelled: Iterable[str], experiments: Iterable[str], tau: float | None, risk: float | None = None
+) -> list[Method]:
     """What was named, after `base`, with which everything is compared."""
     if tau is not None:
         _value("paper", "tau", str(tau))
+    check_risk(risk)
     names = [BASE, *spelled]
     for experiment in experiments:
         if experiment.lower() not in EXPERIMENTS:
             raise SurefootError(f"There is no experiment {experiment[:40]!r}: choose from {', '.join(EXPERIMENTS)}.")
         names += EXPERIMENTS[experiment.lower()]
-    methods = [Method.parse(name, tau) for name in names]
+    methods = [Method.parse(name, tau, risk) for name in names]
+    if risk and not any("risk" in method.parameters for method in methods):
+        raise SurefootError("None of these methods takes a risk: add default.")
     if any(method.needs_rate for method in methods):
         methods.append(Method.parse("paper", tau))
     return list({method.name: method for method in methods}.values())
@@ -151,7 +175,7 @@ def _states_answer(sentence: str) -> bool:
 def _value(kind: str, key: str, text: str) -> Any:
     if key == "signal":
         if text not in SIGNALS:
-            raise SurefootError(f"{kind}'s signal must be {' or '.join(SIGNALS)}, not {text[:40]!r}.")
+            raise SurefootError(f"{kind}'s signal must be one of {', '.join(SIGNALS)}, not {text[:40]!r}.")
         return text
     try:
         number = float(text) if key in _SHARES else int(text)
@@ -160,4 +184,6 @@ def _value(kind: str, key: str, text: str) -> Any:
     if not (0 <= number <= 1 if key in _SHARES else number >= _LEAST[key]):
         wanted = "from 0 to 1" if key in _SHARES else f"a whole number of at least {_LEAST[key]}"
         raise SurefootError(f"{kind}'s {key} must be {wanted}, not {text[:40]!r}.")
+    if key == "risk":
+        check_risk(number)
     return number

@@ -85,11 +85,12 @@ async def roll_out(setup: Setup, sample: Sample, method: Method, branches: Branc
     seed = seed_for(setup.sampling.seed, problem, sample.number)
     sampling = replace(setup.sampling, seed=seed, banned=setup.banned if method.kind == "nowait" else ())
     rule = method.rule(sampling.max_tokens, lambda: layout.ledger.kept + layout.ledger.injected, setup.grader.same)
-    estimator = sample.steering.preset.estimator(sample.steering.pool)
+    estimator, own = sample.steering.preset.estimator(sample.steering.pool), method.steering(sample.steering)
+    prober = own.prober() if own else None
 
     def controller(prompt: str) -> BaseController:
-        parts = sample.steering.detector, estimator, method.policy(seed)
-        return BaseController(*parts, opened=left_open(prompt), strict=True, defer=True, rule=rule)
+        parts = sample.steering.detector, estimator, own.policy() if own else method.baseline(seed)
+        return BaseController(*parts, opened=left_open(prompt), strict=True, defer=True, rule=rule, prober=prober)
 
     branch = Branch(branches, "" if setup.fork else method.name)
     run = Run(branch, [], controller, sampling, listener=layout.hear)
@@ -115,7 +116,7 @@ async def roll_out(setup: Setup, sample: Sample, method: Method, branches: Branc
         retries=sample.retries,
         warnings=list(dict.fromkeys(reply.warnings)),
         marks=[_mark(decision, outcomes.get(id(decision))) for decision in reply.decisions],
-        probes=[(trial.at, trial.text, trial.finding) for trial in rule.trials] if rule else [],
+        probes=[(trial.at, trial.text, trial.finding) for each in (rule, prober) if each for trial in each.trials],
         injected=layout.injected,
         text=reply.text,
     )

@@ -25,7 +25,7 @@ def joined(tables: Sequence[Table]) -> Table:
     merged: dict[str, Any] = {"texts": None}
     for name in ("ids", "models", "labellers"):
         merged[name] = [value for table in tables for value in getattr(table, name)]
-    for name in ("necessary", "chance", "situation", "problem"):
+    for name in ("necessary", "chance", "partial", "situation", "problem"):
         merged[name] = np.concatenate([getattr(table, name) for table in tables])
     if any(table.texts for table in tables):
         merged["texts"] = [text for table in tables for text in table.texts or [("", "", "")] * len(table)]

@@ -1,6 +1,7 @@
-"""The two ways to ask a pool whether a recheck is unnecessary."""
+"""The ways to ask a pool whether a recheck is unnecessary."""
 
 from surefoot.control.protocols import Estimate, Recheck
+from surefoot.experience.necessity import Necessity
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.text.terms import hashed, terms
 
@@ -29,11 +30,25 @@ class Vote:
 class Regression(Vote):
     """The pool's regression, trusted only on familiar text. The vote comes along as evidence."""
 
+    _fit = "necessity"
+
+    def __init__(self, pool: Pool) -> None:
+        """This takes a while if the pool has yet to be fitted."""
+        super().__init__(pool)
+        fits = self._experience.fits
+        self._necessity: Necessity = getattr(fits, self._fit)
+        self._familiarity = fits.familiarity
+
     def estimate(self, recheck: Recheck) -> Estimate:
-        experience, table = self._experience, self._experience.table
-        window = self._window(recheck)
+        table, window = self._experience.table, self._window(recheck)
         voted = self._vote(recheck, window)
         # The onset is left out of this test, since it sounds the same whatever the subject.
-        doubt = experience.familiarity.doubt(table, hashed(terms(recheck.before[: -table.window])) + window)
-        p = experience.necessity.p_unnecessary(table, recheck, window)
+        doubt = self._familiarity.doubt(table, hashed(terms(recheck.before[: -table.window])) + window)
+        p = self._necessity.p_unnecessary(table, recheck, window)
         return Estimate(p, voted.vote, voted.neighbours, voted.doubt or doubt)
+
+
+class MarkedRegression(Regression):
+    """It also reads the wording that leads up to the onset, and the marks of trouble. Its risk is calibrated."""
+
+    _fit = "marked"

@@ -5,8 +5,7 @@ import copy
 import numpy as np
 
 from surefoot.errors import SurefootError
-from surefoot.experience.familiarity import Familiarity
-from surefoot.experience.necessity import Necessity
+from surefoot.experience.fits import Fits
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.experience.units import fingerprint
 
@@ -24,10 +23,10 @@ class Holdout:
         _, firsts = np.unique(table.groups, return_index=True)
         self._prints = table.problem[firsts]  # by group
         self._named = self._prints.any(axis=1)
-        self._fits: dict[frozenset[int], tuple[Necessity, Familiarity]] = {}
+        self._fits: dict[frozenset[int], Fits] = {}
 
     def without(self, problem: str, refit: bool) -> tuple[Pool, int]:
-        """The pool, and how many units are left out of it. Each new fit takes a while."""
+        """The pool, and how many units are left out of it."""
         groups = np.flatnonzero(((self._prints == fingerprint(problem)).mean(axis=1) >= _ALIKE) & self._named)
         if not len(groups):
             return self._pool, 0
@@ -39,6 +38,6 @@ class Holdout:
                 rest = table.only(~np.isin(table.groups % _FOLDS, list(folds)))
                 if rest.necessary.all() or not rest.necessary.any():
                     raise SurefootError("The pool has too few problems to be fitted without an evaluated one.")
-                self._fits[folds] = Necessity.fit(rest), Familiarity.fit(rest)
-            experience.necessity, experience.familiarity = self._fits[folds]
+                self._fits[folds] = Fits(rest)
+            experience.fits = self._fits[folds]
         return Pool(experience, ""), len(experience.hidden)

@@ -1,7 +1,7 @@
 """A regression fitted to a pool: the chance that a recheck is unnecessary, from its wording and its situation."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,17 @@ from numpy.typing import NDArray
 
 from surefoot.control.protocols import Recheck
 from surefoot.experience import logistic
+from surefoot.experience.marks import marks, tail
 from surefoot.experience.table import PRIOR, Table
 from surefoot.experience.units import situation
 from surefoot.text.terms import phrases
 
-_FIELDS = {"phrases": 1.0, "before": 0.7}  # the length of each field's tf-idf vector
+Fields = dict[str, float]
+"""The length of each field's tf-idf vector. The marks' is a factor on the logarithms of their counts."""
+PLAIN: Fields = {"phrases": 1.0, "before": 0.7}
+MARKED: Fields = {"phrases": 1.0, "before": 0.5, "tail": 0.7, "marks": 0.15}
+
+_READERS = {"phrases": lambda recheck: phrases(recheck.onset), "tail": tail, "marks": marks}
 _FOLDS = 5
 _PENALTY = 0.35
 _PRIOR_LOGIT = math.log(PRIOR / (1 - PRIOR))
@@ -21,39 +27,44 @@ _PRIOR_LOGIT = math.log(PRIOR / (1 - PRIOR))
 
 @dataclass(frozen=True)
 class Necessity:
+    fields: Fields
     idf: NDArray[Any]
     """A row for each field, a column for each term of the vocabulary. 0 for a term too rare to learn from."""
     coefficients: NDArray[Any]
     rest: NDArray[Any]
     """Coefficients of the situation, then the intercept."""
+    held_out: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.float32))
+    """Each unit's estimate by a fit that saw nothing of its problem."""
 
     def p_unnecessary(self, table: Table, recheck: Recheck, before: list[int]) -> float:
         logit = float(_situations(np.array([situation(recheck)]))[0] @ self.rest)
-        fields = zip(_FIELDS.values(), (phrases(recheck.onset), before), self.idf, self.coefficients, strict=True)
-        for length, hashes, idf, coefficients in fields:
-            found = table.look_up(set(hashes))
-            values = idf[found]
-            logit += length * float(values @ coefficients[found]) / math.sqrt(values @ values + 1e-9)
+        for (name, length), idf, coefficients in zip(self.fields.items(), self.idf, self.coefficients, strict=True):
+            hashes = before if name == "before" else _READERS[name](recheck)
+            if name == "marks":
+                found, counts = np.unique(table.look_up(hashes), return_counts=True)
+                logit += length * float(np.log1p(counts) @ coefficients[found])
+            else:
+                found = table.look_up(set(hashes))
+                values = idf[found]
+                logit += length * float(values @ coefficients[found]) / math.sqrt(values @ values + 1e-9)
         return float(logistic.sigmoid(logit))
 
     @classmethod
-    def fit(cls, table: Table) -> "Necessity":
-        matrix, idf = _design(table)
+    def fit(cls, table: Table, fields: Fields) -> "Necessity":
+        matrix, used, idf = _design(table, fields)
         labels, weights = ~table.necessary, table.weights
 
         # A fit is overconfident on problems that it has not seen, the more so in a small pool. Scaling its logits
         # by how they did on held-out problems is what lets τ mean the same in every pool.
-        slope, intercept = _calibrate(_held_out(matrix, table), labels, weights)
+        logits = _held_out(matrix, table)
+        slope, intercept = _calibrate(logits, labels, weights)
 
-        fitted = logistic.fit(matrix, labels, weights, _penalty(matrix)) * slope
+        fitted = np.zeros(used[-1] + 1)
+        fitted[used] = logistic.fit(matrix, labels, weights, _penalty(matrix)) * slope
         fitted[-1] += intercept
-        coefficients = fitted[: idf.size].reshape(idf.shape)
-        return cls(idf.astype(np.float32), coefficients.astype(np.float32), fitted[idf.size :])
-
-
-def held_out_logits(table: Table) -> NDArray[Any]:
-    """Each unit's score from a fit that saw nothing of its problem."""
-    return _held_out(_design(table)[0], table)
+        coefficients = fitted[: idf.size].reshape(idf.shape).astype(np.float32)
+        held_out = logistic.sigmoid(logits * slope + intercept).astype(np.float32)
+        return cls(fields, idf.astype(np.float32), coefficients, fitted[idf.size :], held_out)
 
 
 def _held_out(matrix: logistic.Sparse, table: Table) -> NDArray[Any]:
@@ -76,22 +87,29 @@ def _situations(rows: NDArray[Any]) -> NDArray[Any]:
     return described
 
 
-def _design(table: Table) -> tuple[logistic.Sparse, NDArray[Any]]:
+def _design(table: Table, fields: Fields) -> tuple[logistic.Sparse, NDArray[Any], NDArray[Any]]:
+    """The matrix, which of all the fields' columns it has, and the idf. Most columns would be empty."""
     size, width = len(table), len(table.vocabulary)
-    idf = np.zeros((len(_FIELDS), width))
+    idf = np.zeros((len(fields), width))
     parts = []
-    for number, (field, length) in enumerate(_FIELDS.items()):
-        units, terms = table.bags[field].units(), table.bags[field].terms.astype(np.int64)
-        frequency = np.bincount(terms, minlength=width)
-        idf[number] = np.where(frequency >= 2, np.log(size / np.maximum(frequency, 1)) + 1, 0)
-        values = idf[number, terms]
-        norms = np.sqrt(np.bincount(units, values**2, size) + 1e-9)
-        parts.append((units, terms + number * width, length * values / norms[units]))
+    for number, (name, length) in enumerate(fields.items()):
+        bags = table.bags[name]
+        units, terms = bags.units(), bags.terms.astype(np.int64)
+        if name == "marks":
+            values = length * np.log1p(bags.counts.astype(float))
+        else:
+            frequency = np.bincount(terms, minlength=width)
+            idf[number] = np.where(frequency >= 2, np.log(size / np.maximum(frequency, 1)) + 1, 0)
+            values = idf[number, terms]
+            values = length * values / np.sqrt(np.bincount(units, values**2, size) + 1e-9)[units]
+        parts.append((units, terms + number * width, values))
     described = _situations(table.situation)
     units, columns = np.indices(described.shape).reshape(2, -1)
     parts.append((units, columns + idf.size, described.ravel()))
     rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
-    return logistic.Sparse(rows, columns, values, (size, idf.size + described.shape[1])), idf
+    filled = values != 0
+    used, columns = np.unique(columns[filled], return_inverse=True)
+    return logistic.Sparse(rows[filled], columns, values[filled], (size, len(used))), used, idf
 
 
 def _calibrate(logits: NDArray[Any], labels: NDArray[Any], weights: NDArray[Any]) -> tuple[float, float]:

@@ -12,26 +12,24 @@ from numpy.typing import NDArray
 from surefoot.control.events import Neighbour
 from surefoot.control.protocols import CONTEXT
 from surefoot.errors import SurefootError
+from surefoot.experience import fits
 from surefoot.experience.bm25 import Index
-from surefoot.experience.familiarity import Familiarity
-from surefoot.experience.necessity import Necessity
 from surefoot.experience.table import PRIOR, Table
 from surefoot.experience.units import Unit
 from surefoot.records import archive
 from surefoot.text import terms
 
-VERSION = 1
+VERSION = 2
 K = 30
 MAX_UNITS = 2_000_000
 WINDOW = 300
-_FIT = "necessity-1"  # names what is cached in the file; any other cache is ignored and fitted again
 _SLACK = 1e-6
 
 
 class Experience:
     """A pool's insides, for estimators. Safe to share between requests and threads."""
 
-    def __init__(self, table: Table, name: str, fitted: tuple[Necessity, Familiarity] | None = None) -> None:
+    def __init__(self, table: Table, name: str, fitted: fits.Fits | None = None) -> None:
         necessary = int(table.necessary.sum())
         if necessary < round(K * (1 - PRIOR)) or len(table) - necessary < round(K * PRIOR):
             has = (
@@ -44,7 +42,7 @@ class Experience:
         self.table = table
         self.hidden: NDArray[Any] | None = None
         """Units that are never recalled."""
-        self.necessity, self.familiarity = fitted or (Necessity.fit(table), Familiarity.fit(table))
+        self.fits = fitted or fits.Fits(table)
         self._reach = int(2 * K / table.weights.mean()) + 1  # how many neighbours usually weigh enough
 
     @cached_property
@@ -117,10 +115,8 @@ class Pool:
     def save(self, path: str | os.PathLike[str]) -> None:
         experience = self._experience
         header, arrays = experience.table.pack()
-        for name, fitted in (("necessity", experience.necessity), ("familiarity", experience.familiarity)):
-            arrays |= {f"{name}.{field}": array for field, array in vars(fitted).items()}
-        header = {"tokenizer": terms.NAME, "credit": self._credit, "fit": _FIT, **header}
-        archive.write(Path(path), "pool", VERSION, header, arrays)
+        header = {"tokenizer": terms.NAME, "credit": self._credit, "fit": fits.NAME, **header}
+        archive.write(Path(path), "pool", VERSION, header, arrays | experience.fits.pack())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Pool":
@@ -128,15 +124,7 @@ class Pool:
             if header["tokenizer"] != terms.NAME:
                 raise SurefootError(f"The pool {path} uses a tokenizer that this release lacks: upgrade surefoot.")
             table = Table.unpack(header, arrays)
-            fitted = None
-            if header.get("fit") == _FIT:
-                necessity = Necessity(*(arrays[f"necessity.{field}"] for field in ("idf", "coefficients", "rest")))
-                familiarity = Familiarity(arrays["familiarity.problems"], arrays["familiarity.floors"])
-                width = len(table.vocabulary)
-                archive.require(necessity.idf.shape == necessity.coefficients.shape == (2, width))
-                archive.require(necessity.rest.shape == (5,))
-                archive.require(familiarity.problems.shape == (width,) and familiarity.floors.shape == (2,))
-                fitted = necessity, familiarity
+            fitted = fits.Fits.unpack(table, header.get("fit"), arrays)
             return cls(Experience(table, f"The pool {path}", fitted), header["credit"])
 
 

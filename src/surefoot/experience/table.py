@@ -12,15 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.errors import SurefootError
+from surefoot.experience.marks import marks, tail
 from surefoot.experience.units import FINGERPRINT_SIZE, Unit, fingerprint, situation
 from surefoot.records.archive import Arrays, require
 from surefoot.text.terms import hashed, phrases, terms
 
 PRIOR = 0.7
 """The share of unnecessary rechecks that every estimate assumes: that of the paper's pool."""
-FIELDS = ("onset", "before", "after", "phrases")
+FIELDS = ("onset", "before", "after", "phrases", "tail", "marks")
 _LISTED = ("window", "ids", "models", "labellers", "texts")  # stored in the header
-_COLUMNS = ("necessary", "chance", "situation", "problem", "vocabulary")
+_COLUMNS = ("necessary", "chance", "partial", "situation", "problem", "vocabulary")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Table:
     """Before, onset and after."""
     necessary: NDArray[Any]
     chance: NDArray[Any]
+    partial: NDArray[Any]
     situation: NDArray[Any]
     problem: NDArray[Any]
     vocabulary: NDArray[Any]
@@ -91,14 +93,15 @@ class Table:
     @classmethod
     def of(cls, units: Iterable[Unit], window: int, keep_text: bool) -> "Table":
         ids: dict[str, None] = {}
-        models, labellers, texts, necessary, chance, situations, problems = [], [], [], [], [], [], []
+        models, labellers, texts, necessary, chance, partial, situations, problems = [], [], [], [], [], [], [], []
         raw = {field: (array("I"), array("I"), array("B")) for field in FIELDS}
         for unit in units:
             if unit.id in ids:
                 raise SurefootError(f"Two units have the id {unit.id!r}.")
             ids[unit.id] = None
             before, after = unit.before[-window:], unit.after[:window]
-            found = (*(hashed(terms(text)) for text in (unit.onset, before, after)), phrases(unit.onset))
+            found = [hashed(terms(text)) for text in (unit.onset, before, after)]
+            found += phrases(unit.onset), tail(unit), marks(unit)
             for (lengths, hashes, counts), field in zip(raw.values(), found, strict=True):
                 bag = sorted(Counter(field).items())
                 lengths.append(len(bag))
@@ -110,6 +113,7 @@ class Table:
             labellers.append(unit.labeller)
             necessary.append(unit.necessary)
             chance.append(unit.chance)
+            partial.append(unit.partial)
             situations.append(situation(unit))
             problems.append(fingerprint(unit.problem))
         vocabulary = np.unique(np.concatenate([np.array(hashes, np.uint32) for _, hashes, _ in raw.values()]))
@@ -120,8 +124,13 @@ class Table:
         }
         return cls(
             *(window, list(ids), models, labellers, texts if keep_text else None),
-            *(np.array(necessary, bool), np.array(chance, np.float32), np.array(situations, np.int32)),
-            *(np.array(problems, np.uint16), vocabulary, bags),
+            necessary=np.array(necessary, bool),
+            chance=np.array(chance, np.float32),
+            partial=np.array(partial, bool),
+            situation=np.array(situations, np.int32),
+            problem=np.array(problems, np.uint16),
+            vocabulary=vocabulary,
+            bags=bags,
         )
 
     def pack(self) -> tuple[dict[str, Any], Arrays]:
@@ -133,6 +142,8 @@ class Table:
 
     @classmethod
     def unpack(cls, header: dict[str, Any], arrays: Arrays) -> "Table":
+        if header["version"] == 1:
+            arrays = _added_in_version_2(len(header["ids"])) | arrays
         columns: dict[str, Any] = {
             name: (header if name in _LISTED else arrays)[name] for name in (*_LISTED, *_COLUMNS)
         }
@@ -142,6 +153,7 @@ class Table:
         )
         size = len(table)
         require(isinstance(table.window, int) and table.window > 0 and table.necessary.dtype == bool)
+        require(table.partial.shape == (size,) and table.partial.dtype == bool)
         require(len(table.models) == len(table.labellers) == size and len(table.texts or table.ids) == size)
         require(table.necessary.shape == table.chance.shape == (size,) and (table.chance > 0).all())
         require(table.situation.shape == (size, 4) and table.problem.shape == (size, FINGERPRINT_SIZE))
@@ -150,3 +162,9 @@ class Table:
             require(len(bags.lengths) == size and bags.lengths.sum() == len(bags.terms) == len(bags.counts))
             require(bags.terms.max(initial=0) < len(table.vocabulary))
         return table
+
+
+def _added_in_version_2(size: int) -> Arrays:
+    sizes = {"lengths": size, "terms": 0, "counts": 0}
+    empty = {f"{field}.{name}": np.zeros(n, np.uint8) for field in ("tail", "marks") for name, n in sizes.items()}
+    return empty | {"partial": np.zeros(size, bool)}

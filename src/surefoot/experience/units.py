@@ -28,6 +28,8 @@ class Unit(Recheck):
     labeller: str = ""
     chance: float = 1.0
     """The probability with which it was sampled. It counts for the inverse of that."""
+    partial: bool = False
+    """Whether steering could have kept other checks of its thought from running. If so, it says nothing of the risk."""
 
     def __post_init__(self) -> None:
         for name in ("id", "onset", "before", "after", "problem", "model", "labeller"):

@@ -47,12 +47,13 @@ class Surefoot(*_bases()):  # type: ignore[misc]
             raise ValueError("surefoot's plugin needs the tokenizer: leave out --skip-tokenizer-init.")
         if is_pin_memory is None and not hasattr(device_or_states, "all_token_ids"):
             raise ValueError(f"{_SUPPORTED}, and this runner is neither.")
-        given: dict[str, Any] = {name: _setting(name) for name in ("tau", "pool", "detector")}
-        try:
-            given["tau"] = given["tau"] and float(given["tau"])
-        except ValueError as error:
-            raise SurefootError(f"SUREFOOT_TAU must be a number, not {given['tau']!r}.") from error
-        self._preset = check_choice(_setting("preset") or "default")
+        given: dict[str, Any] = {name: _setting(name) for name in ("preset", "tau", "risk", "pool", "detector")}
+        for name in ("tau", "risk"):
+            try:
+                given[name] = given[name] and float(given[name])
+            except ValueError as error:
+                raise SurefootError(f"SUREFOOT_{name.upper()} must be a number, not {given[name]!r}.") from error
+        self._preset = given["preset"] or "default"
         self._steerings = every_preset(**given)
         self._vocabulary = Vocabulary(_tokenizer(vllm_config.model_config))
         self._rows = Rows(self._pilot)

@@ -38,10 +38,11 @@ def replay(
     *,
     preset: str = "default",
     tau: float | None = None,
+    risk: float | None = None,
     pool: Pool | FilePath | None = None,
     detector: FilePath | None = None,
     tools: bool = False,
 ) -> list[Decision]:
     """The decision on each onset in a recorded trace, with or without its markers. Offsets index `text`."""
-    events = shadow_events(text, Steering.of(preset, tau, pool, detector), tools)
+    events = shadow_events(text, Steering.of(preset, tau, pool, detector, risk), tools)
     return [event for event in events if isinstance(event, Decision)]

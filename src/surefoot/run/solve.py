@@ -50,7 +50,7 @@ class Request:
     def steered(
         self, engine: Engine, listener: Listener | None = None, prefix: Sequence[Piece] = (), strict: bool = False
     ) -> Run:
-        controller = self._controller(strict=strict)
+        controller = self._controller(strict=strict, prober=self.steering.prober())
         run = Run(engine, self.messages, controller, self.sampling, prefix=prefix, listener=listener)
         run.reply.preset = self.steering.preset.name
         return run
@@ -74,6 +74,7 @@ async def asolve(
     api_key: str | None = None,
     preset: str = "default",
     tau: float | None = None,
+    risk: float | None = None,
     pool: Pool | FilePath | None = None,
     detector: FilePath | None = None,
     sampling: Sampling = _DEFAULT_SAMPLING,
@@ -86,7 +87,7 @@ async def asolve(
     """
     if inspect.iscoroutinefunction(on_event):
         raise SurefootError("on_event must be a plain function: it is not awaited.")
-    request = Request.of(question, Steering.of(preset, tau, pool, detector), sampling)
+    request = Request.of(question, Steering.of(preset, tau, pool, detector, risk), sampling)
 
     async def on(opened: Engine) -> Reply:
         run = request.steered(opened, on_event)

@@ -40,7 +40,7 @@ class Proxy:
         self.settings, self._listener = settings, listener
         self._models = Models(settings)
         self.metrics = metrics = Metrics(folder)
-        self.journal = Journal(settings.record, lambda what: metrics.dropped.labels(what).inc(), log)
+        self.journal = Journal(settings, lambda what: metrics.dropped.labels(what).inc(), log)
         self._requests: set[asyncio.Task[object]] = set()
         self._estimates: set[asyncio.Task[None]] = set()
         self._spoken: set[int] = set()  # ids of the connections that have made a request

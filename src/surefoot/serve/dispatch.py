@@ -90,7 +90,8 @@ class Dispatch:
     def _steering(self, body: Body, wished: str | None) -> Steering:
         replica, card = self._places[0]
         names = [name for name, known in replica.cards.items() if known.name == card.name]
-        steering = self._models.steering(sorted(names, key=lambda name: name != body.get("model")), wished)
+        names.sort(key=lambda name: name != body.get("model"))
+        steering, self._account.files = self._models.steering(names, wished), self._models.files(names)
         if steering is None:
             raise Unsteerable("off")
         return steering
@@ -114,7 +115,7 @@ class Dispatch:
         places = [other for other in self._places if other[0].dialect is dialect]
         wire = WIRES[ask.route](ask, dialect, client.pending)
         job = Job(ask, client, wire, self._plain_headers(), places, steering, random.random() < settings.control)
-        await relay(job, place, account, keep_text=bool(settings.record))
+        await relay(job, place, account, keep_text=bool(settings.record or settings.learn))
 
     async def _forward(self, data: bytes, streams: bool, tap: Tap | None = None) -> None:
         self._client.say(self._account.status, self._account.reason)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import msgspec
 
-from surefoot.control.events import Question, Steer
 from surefoot.serve import chunks
 from surefoot.serve.ask import Body
 from surefoot.serve.chunks import COMMENT
@@ -13,7 +12,7 @@ from surefoot.serve.dialects.base import Order
 from surefoot.serve.faults import Broken
 from surefoot.serve.footing import Job
 from surefoot.serve.link import Leg
-from surefoot.serve.transcript import Transcript
+from surefoot.serve.transcript import Transcript, Waiting
 
 _USAGE_SECONDS = 5.0  # for the figures that follow a finish
 
@@ -30,14 +29,14 @@ class Incoming:
         self._stops = bool(job.ask.stops)
         self._lines = chunks.Lines()
         self._backlog: deque[bytes] = deque()
-        self._waiting: Steer | Question | None = None
+        self._waiting: Waiting | None = None
         self.late = False
         """Whether the engine is known to have left the thought, so that slow work on it is of no use."""
         self.finish: str | None = None
         self.last: Body = {}
         """The chunks with the finish and the figures, merged."""
 
-    async def follow(self) -> Steer | Question | None:
+    async def follow(self) -> Waiting | None:
         """Returns what the Controller is waiting on, or None once the choice is complete."""
         try:
             self._work()

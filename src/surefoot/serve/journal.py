@@ -5,12 +5,14 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError
 from surefoot.serve.account import Account
+from surefoot.serve.settings import Settings
 
 RECORD_VERSION = 1
 _WAITING_BYTES = 64 << 20
@@ -79,12 +81,23 @@ def log_line(event: str, **fields: Any) -> bytes:
     return json.dumps({"time": _now(), "event": event, **given}).encode() + b"\n"
 
 
+def log(event: str, **fields: Any) -> None:
+    """For a process that has no streams to hold up."""
+    with suppress(OSError):
+        os.write(2, log_line(event, **fields))
+
+
 class Journal:
-    def __init__(self, record: str | None, on_drop: Callable[[str], None], log: int = 2) -> None:
+    def __init__(self, settings: Settings, on_drop: Callable[[str], None], log: int = 2) -> None:
         self._on_drop, self._last_loss = on_drop, ""
         self._log = _Writer(lambda line: _write_all(log, line), lambda _: on_drop("log"))
-        path = record and str(Path(record).expanduser().absolute())
-        self._record = _Writer(lambda line: append(path, line), self._lost) if path else None
+        self._record = self._appender(settings.record)
+        self._lessons = self._appender(settings.lessons.waiting if settings.lessons else None)
+        self._unsteered_share = 1.0 if settings.shadow else settings.control
+
+    def _appender(self, file: str | Path | None) -> _Writer | None:
+        path = file and str(Path(file).expanduser().absolute())
+        return _Writer(lambda line: append(path, line), self._lost) if path else None
 
     def _lost(self, why: str) -> None:
         self._on_drop("record")
@@ -120,13 +133,20 @@ class Journal:
             decisions=[f"{action}:{status}" for choice in account.choices for action, status in choice.acts()][:64],
             failovers=account.moves or None,
         )
-        if self._record and account.result == "ok":
-            for index in range(len(account.choices)):
-                self._record.add(json.dumps(_row(account, index), ensure_ascii=False).encode() + b"\n")
+        for index, choice in enumerate(account.choices if account.result == "ok" else ()):
+            if self._record:
+                self._record.add(_line(_row(account, index)))
+            if self._lessons and any(decision.familiar for decision, _ in choice.decisions):
+                more = {"answer": "", "files": account.files, "unsteered_share": self._unsteered_share}
+                self._lessons.add(_line(_row(account, index) | more))
 
     def close(self) -> None:
-        for writer in filter(None, (self._record, self._log)):
+        for writer in filter(None, (self._record, self._lessons, self._log)):
             writer.close()
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    return json.dumps(row, ensure_ascii=False).encode() + b"\n"
 
 
 def _row(account: Account, index: int) -> dict[str, Any]:
@@ -146,8 +166,9 @@ def _row(account: Account, index: int) -> dict[str, Any]:
         "finish": choice.finish,
         "injected": choice.injected,
         "decisions": [
-            {"sentence": d.sentence, "p_unnecessary": d.p_unnecessary, "action": d.action, "outcome": status}
-            for d, status in choice.decisions
+            {name: getattr(decision, name) for name in ("sentence", "p_unnecessary", "familiar", "action")}
+            | {"outcome": status}
+            for decision, status in choice.decisions
         ],
         "tokens": account.token_fields(),
     }

@@ -1,43 +1,81 @@
 """Each model's preset, pool and detector, read again when their files change."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.presets import OFF, Steering, check_choice, every_preset, stamped
+from surefoot.experience.pool import Pool
+from surefoot.presets import OFF, Steering, every_preset, stamped
 from surefoot.serve.settings import Settings
+
+Changes = list[tuple[str | None, str | None]]
+"""The models whose files had changed, each with its error if it keeps the old ones."""
 
 
 class Models:
     def __init__(self, settings: Settings) -> None:
         """Raises SurefootError for a setting or a file that can't be used."""
         self._given: dict[str | None, dict[str, Any]] = {None: settings.steering}
-        self._given |= {name: settings.steering | own for name, own in settings.models.items()}
-        self._stamps = {name: _stamp(given) for name, given in self._given.items()}
-        self._loaded = {name: _load(given) for name, given in self._given.items()}
+        for name, own in settings.models.items():  # a preset may have a risk of its own, or take none
+            self._given[name] = settings.steering | ({"risk": None} if "preset" in own else {}) | own
+        self._stamps: dict[str | Path | None, object] = {name: _stamp(given) for name, given in self._given.items()}
+        self._loaded = {name: every_preset(**given) for name, given in self._given.items()}
+        self._lessons = settings.lessons
+        self._learned: dict[Path, Pool] = {}
+        for _, error in self._reload_learned(everything=True):
+            if error:
+                raise SurefootError(error)
 
     def steering(self, names: list[str], wish: str | None) -> Steering | None:
         """For a model that goes by `names`. None if the request or the operator has turned steering off."""
-        name = next((name for name in names if name in self._given), None)
+        name = self._configured(names)
         preset = wish or self._given[name].get("preset") or "default"
-        return None if preset == OFF else self._loaded[name][preset]
+        if preset == OFF:
+            return None
+        steering = self._loaded[name][preset]
+        if self._lessons and steering.preset.calibrated:
+            for file in self._learned.keys() & map(self._lessons.pool, names):
+                return replace(steering, pool=self._learned[file])
+        return steering
 
-    def reload(self, everything: bool = False) -> list[tuple[str | None, str | None]]:
-        """Blocks. Returns the models whose files had changed, each with its error if it keeps the old ones."""
-        changed: list[tuple[str | None, str | None]] = []
+    def files(self, names: list[str]) -> dict[str, str | None]:
+        """Those that the operator gave."""
+        given = self._given[self._configured(names)]
+        return {name: given.get(name) for name in ("pool", "detector")}
+
+    def _configured(self, names: list[str]) -> str | None:
+        return next((name for name in names if name in self._given), None)
+
+    def reload(self, everything: bool = False) -> Changes:
+        """Blocks."""
+        changed: Changes = []
         for name, given in self._given.items():
-            if (stamp := _stamp(given)) != self._stamps[name] or everything:
-                self._stamps[name] = stamp
+            if self._is_new(name, _stamp(given)) or everything:
                 try:
-                    self._loaded[name] = _load(given)
+                    self._loaded[name] = every_preset(**given)
                     changed.append((name, None))
                 except (SurefootError, OSError) as error:
                     changed.append((name, str(error)))
+        return changed + self._reload_learned(everything)
+
+    def _reload_learned(self, everything: bool) -> Changes:
+        changed: Changes = []
+        files = self._lessons.pools() if self._lessons else []
+        learned = {file: pool for file, pool in self._learned.items() if file in files}
+        for file in files:
+            if self._is_new(file, stamped(file)) or everything:
+                try:
+                    learned[file] = Steering.of(pool=Pool.load(file)).ready().pool
+                    changed.append((file.stem, None))
+                except SurefootError as error:
+                    changed.append((file.stem, str(error)))
+        self._learned = learned  # whole, since requests read it meanwhile
         return changed
 
-
-def _load(given: dict[str, Any]) -> dict[str, Steering]:
-    check_choice(given.get("preset") or "default")
-    return every_preset(given.get("tau"), given.get("pool"), given.get("detector"))
+    def _is_new(self, key: str | Path | None, stamp: object) -> bool:
+        old, self._stamps[key] = self._stamps.get(key), stamp
+        return stamp != old
 
 
 def _stamp(given: dict[str, Any]) -> list[object]:

@@ -49,6 +49,8 @@ class Probes:
     def __init__(self) -> None:
         self.parses = False
         """Whether the chat route puts a thought in a field. If not, content may be a thought that the prompt opened."""
+        self.logprobs = True
+        """Until a trial answer has come without them, or been refused."""
         self._style: Style | None = None
         self._misses = 0
         self._rest_until = 0.0

@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from surefoot.engines.http import server_root
 from surefoot.errors import SurefootError
+from surefoot.records.lessons import Lessons
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
+EXPLORED = 0.05
+"""The share of requests that a proxy which learns leaves unsteered, unless it is told another."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +27,7 @@ class Settings:
     shadow: bool = False
     control: float = 0.0
     record: str | None = None
+    learn: str | None = None
     timeout: float = 600.0
     drain: float = 120.0
     max_body: float = 32.0
@@ -44,9 +49,15 @@ class Settings:
                 raise SurefootError(f"{name} must be above 0, not {getattr(self, name)}.")
         if self.shadow and self.control:
             raise SurefootError("--shadow steers nothing, so it has no control group: leave out one of the two.")
+        if self.learn and not self.shadow and self.control < 0.001:
+            raise SurefootError("--learn needs some skipped checks to run: give --control a share of 0.001 or more.")
         for name, key in (("SUREFOOT_SERVE_KEY", self.own_key), ("SUREFOOT_API_KEY", self.upstream_key)):
             if key and not (key.isascii() and key.isprintable() and key == key.strip()):
                 raise SurefootError(f"{name} must be one line of ASCII, with no space around it.")
+
+    @property
+    def lessons(self) -> Lessons | None:
+        return Lessons(Path(self.learn).expanduser().absolute()) if self.learn else None
 
     def _root(self, url: str) -> str:
         root = server_root(url)

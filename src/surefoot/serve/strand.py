@@ -4,7 +4,7 @@ import asyncio
 from time import monotonic
 
 from surefoot.control.controller import BaseController
-from surefoot.control.events import Question, Steer
+from surefoot.control.events import Probe, Probed, Question, Steer
 from surefoot.run.loop import room_to_resume
 from surefoot.run.tasks import aside
 from surefoot.serve import chunks
@@ -14,7 +14,8 @@ from surefoot.serve.faults import Broken, Refused, Unreachable, Unsteerable
 from surefoot.serve.footing import Footing, Job
 from surefoot.serve.incoming import Incoming
 from surefoot.serve.tally import Tally, guess
-from surefoot.serve.transcript import Transcript
+from surefoot.serve.transcript import Transcript, Waiting
+from surefoot.serve.trial import Trial
 from surefoot.serve.wires import Ending
 from surefoot.text.thinking import Format
 
@@ -23,6 +24,7 @@ PAUSES = (0.1, 0.5, 2.0)
 MOST_CUTS = 32
 PLAN_SECONDS = 5.0
 """The longest that a running stream is held up for the calls that come before a cut."""
+PROBE_SECONDS = 10.0
 _LEAVE_SECONDS = 0.02  # for an engine to see that a leg has left its slot
 
 
@@ -51,7 +53,9 @@ class Strand:
 
     def _controller(self, opened: Format | None) -> BaseController:
         job = self._job
-        return BaseController(*job.steering.parts(job.ask.tools), opened=opened, shadow=job.control, defer=True)
+        prober = None if job.ask.structured else job.steering.prober()
+        parts = job.steering.parts(job.ask.tools)
+        return BaseController(*parts, opened=opened, shadow=job.control, defer=True, prober=prober)
 
     async def run(self) -> None:
         fault: Broken | None = None
@@ -93,6 +97,8 @@ class Strand:
         while waiting := await incoming.follow():
             if following := await self._settle(incoming, waiting):
                 return following
+            if incoming not in self._open:  # it made way for a probe
+                return await self._go_on(Broken("could not resume after a probe"))
         self._drop(incoming)
         self.footing.probes.parses |= self.transcript.filing == "field"
         await self._end(incoming.finish or "stop", incoming.last, incoming.order)
@@ -105,18 +111,56 @@ class Strand:
         else:
             self.waits.append(wait)
 
-    async def _settle(self, incoming: Incoming, waiting: Steer | Question | None) -> Incoming | None:
+    async def _settle(self, incoming: Incoming, waiting: Waiting | None) -> Incoming | None:
         """Respond to the Controller until it has nothing more to ask, or a cut has been made."""
         while waiting:
             if isinstance(waiting, Question):
                 incoming.late = incoming.late or self.transcript.closes(incoming.ahead())
                 waiting = self.transcript.reply(None if incoming.late else await aside(waiting.ask))
                 continue
+            if isinstance(waiting, Probe):
+                waiting = self.transcript.reply(await self._probe(incoming, waiting))
+                continue
             try:
                 return await self._cut(incoming, waiting)
             except _Declined as why:
                 waiting = self.transcript.decline(waiting, str(why))
         return None
+
+    async def _probe(self, old: Incoming, probe: Probe) -> Probed | None:
+        """The old leg runs on meanwhile, unless the probe needs its place. None if it is not worth it, or fails."""
+        footing, dialect, transcript = self.footing, self.footing.dialect, self.transcript
+        pays = footing.replica.payoff.pays("suppress", monotonic() - self._first_token, queues=True)
+        if not (pays and footing.probes.logprobs) or transcript.closes(old.ahead()):
+            return None
+        trial, probed = Trial(dialect, probe), None
+        try:
+            async with asyncio.timeout(PLAN_SECONDS):
+                await dialect.locate()
+                written, tokens = await self.tally.measure(dialect, transcript.branch(probe), transcript.pieces)
+                asked = await footing.probes.count(dialect, probe.text) or guess(probe.text)
+                if not await self._fits(written, tokens + probe.max_tokens) or transcript.closes(old.ahead()):
+                    return None
+            order = dialect.resume(footing.prompt, written, probe.max_tokens)
+            assert order
+            if not dialect.shares_cache:
+                self._leave(old)
+                await asyncio.sleep(_LEAVE_SECONDS)
+            footing.probe_tokens += asked
+            async with asyncio.timeout(PROBE_SECONDS):
+                probed = await trial.run(order)
+            footing.probes.logprobs = bool(probed.logprobs or not probed.text)
+        except Refused as refusal:
+            footing.probes.logprobs = refusal.status not in (400, 422)
+        except (Broken, TimeoutError):
+            pass
+        footing.probe_tokens += trial.tokens
+        return probed
+
+    def _leave(self, old: Incoming) -> None:
+        if old in self._open:
+            self.tally.ledger.discarded += sum(bool(delta.thought or delta.content) for delta in old.ahead())
+            self._drop(old)
 
     async def _cut(self, old: Incoming, steer: Steer) -> Incoming:
         """The old leg runs on until the new one is accepted, wherever the engine has room for both."""
@@ -131,20 +175,16 @@ class Strand:
             raise _Declined("cannot_resume") from fault
         self._check_in_time(old)
 
-        def leave() -> None:
-            if old in self._open:
-                ledger.discarded += transcript.holds(steer) + sum(bool(d.thought or d.content) for d in old.ahead())
-                self._drop(old)
-
         def accept() -> None:
-            leave()
+            self._leave(old)
+            ledger.discarded += transcript.holds(steer)
             transcript.accept(steer)
             ledger.injected += injected
             self.cuts.append(steer)
             self.tally.resume(transcript, written, tokens)
             transcript.resume(order.raw)
 
-        timer = asyncio.get_running_loop().call_later(order.overlap, leave)
+        timer = asyncio.get_running_loop().call_later(order.overlap, self._leave, old)
         try:
             if not order.overlap:
                 await asyncio.sleep(_LEAVE_SECONDS)
@@ -231,6 +271,11 @@ class Strand:
             raise fault from None
         if not transcript.begun:
             return await self._send(dialect.first())
+        return await self._go_on(fault)
+
+    async def _go_on(self, fault: Broken) -> Incoming | None:
+        """Resume with nothing injected, or raise `fault` if there is no way to."""
+        transcript, dialect = self.transcript, self.footing.dialect
         written, tokens = await self.tally.measure(dialect, transcript.written(), transcript.pieces)
         at_limit = dialect.limit is not None and tokens >= dialect.limit
         order = None if at_limit else self._resume(written, tokens)

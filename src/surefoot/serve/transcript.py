@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from surefoot.control.controller import BaseController
-from surefoot.control.events import Decision, Event, Failure, Outcome, Question, Steer, Text
+from surefoot.control.events import Decision, Event, Failure, Outcome, Probe, Question, Steer, Text
 from surefoot.serve.chunks import THOUGHT_FIELDS, Delta
 from surefoot.serve.dialects.base import Written
 from surefoot.serve.faults import Broken
@@ -20,6 +20,8 @@ from surefoot.text.thinking import HARMONY, TAGS, Format, left_open
 MAX_OUTPUT = 16 << 20
 """Bytes of one choice."""
 
+Waiting = Steer | Question | Probe
+"""What a Controller can wait on."""
 _Reading = Literal["nothing", "field", "raw", "answer"]
 
 
@@ -80,6 +82,9 @@ class Transcript:
             return Written(self._opening, text, self._ended)
         return Written(self._opening, text[: steer.keep] + steer.text, self._ending(steer))
 
+    def branch(self, probe: Probe) -> Written:
+        return Written(self._opening, self._raw.decode()[: probe.keep] + probe.text)
+
     def holds(self, steer: Steer) -> bool:
         """Whether anything was read beyond the cut."""
         return len(self._raw.decode()) > steer.keep
@@ -97,7 +102,7 @@ class Transcript:
             return bool(content)
         return any(closer in content for closer in (*TAGS.closers, *HARMONY.closers))
 
-    def take(self, delta: Delta, payload: bytes | None) -> Steer | Question | None:
+    def take(self, delta: Delta, payload: bytes | None) -> Waiting | None:
         """`payload` is the chunk, if it may be passed on as it came. Returns what the Controller is waiting on."""
         thought = delta.reasoning or delta.reasoning_content or delta.thinking
         content = delta.content
@@ -175,10 +180,10 @@ class Transcript:
         self._raw += text.encode()
         self.drain(self.pass_on(self._controller.feed(text)))
 
-    def drain(self, waiting: Steer | Question | None) -> None:
+    def drain(self, waiting: Waiting | None) -> None:
         """Go on where there can be no cut. Slow work is passed over, since it would stop every other stream."""
         while waiting:
-            waiting = self.reply(None) if isinstance(waiting, Question) else self.decline(waiting, "late")
+            waiting = self.decline(waiting, "late") if isinstance(waiting, Steer) else self.reply(None)
 
     def _leave_thought(self, following: str = "") -> None:
         if self._reading in ("field", "raw"):
@@ -196,10 +201,10 @@ class Transcript:
         if self._stops and (held := self._stops.flush()):
             self._wire.delta(self._index, {"content": held})
 
-    def reply(self, result: object) -> Steer | Question | None:
+    def reply(self, result: object) -> Waiting | None:
         return self.pass_on(self._controller.reply(result))
 
-    def decline(self, steer: Steer, why: str) -> Steer | Question | None:
+    def decline(self, steer: Steer, why: str) -> Waiting | None:
         self.statuses[steer.decision.start] = why
         return self.pass_on(self._controller.decline())
 
@@ -216,7 +221,7 @@ class Transcript:
             if self._ended and not raw:
                 self._leave_thought()
 
-    def pass_on(self, events: list[Event]) -> Steer | Question | None:
+    def pass_on(self, events: list[Event]) -> Waiting | None:
         parts: list[str] = []  # for one field, since a chunk for each of them would cost more
         for event in events:
             if type(event) is Text:
@@ -238,7 +243,7 @@ class Transcript:
                 self.statuses.setdefault(event.decision.start, event.status)
             elif type(event) is Failure:
                 self.failure = event.message
-            elif isinstance(event, Steer | Question):
+            elif isinstance(event, Waiting):
                 self._think(parts)
                 return event
         self._think(parts)

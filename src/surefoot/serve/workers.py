@@ -19,7 +19,7 @@ from prometheus_client.multiprocess import mark_process_dead
 from surefoot.errors import SurefootError
 from surefoot.serve import savings
 from surefoot.serve.app import Proxy
-from surefoot.serve.journal import check_record, log_line
+from surefoot.serve.journal import check_record, log
 from surefoot.serve.metrics import combined
 from surefoot.serve.models import Models
 from surefoot.serve.settings import LOOPBACK, Settings
@@ -39,19 +39,14 @@ def serve(settings: Settings) -> None:
     with bind(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         exposed = settings.host not in LOOPBACK and not settings.own_key
-        _log(
+        log(
             "listening",
             url=f"http://{host}:{listener.getsockname()[1]}",
             warning="Anyone who can reach this address can reach the upstreams: set SUREFOOT_SERVE_KEY." * exposed,
         )
         entries = asyncio.run(_work(settings, listener)) if settings.workers == 1 else _supervise(settings, listener)
     for entry in entries:
-        _log("savings", summary=savings.sentence(entry), **entry)
-
-
-def _log(event: str, **fields: Any) -> None:
-    with suppress(OSError):
-        os.write(2, log_line(event, **fields))
+        log("savings", summary=savings.sentence(entry), **entry)
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -109,7 +104,7 @@ def _worker(settings: Settings, listener: socket.socket, folder: str) -> None:
     try:
         asyncio.run(_work(settings, listener, folder))
     except SurefootError as error:
-        _log("worker_failed", error=str(error))
+        log("worker_failed", error=str(error))
 
 
 def _supervise(settings: Settings, listener: socket.socket) -> list[dict[str, Any]]:
@@ -144,6 +139,6 @@ def _supervise(settings: Settings, listener: socket.socket) -> list[dict[str, An
                 workers.remove(gone)
                 mark_process_dead(gone.pid, folder)  # type: ignore[no-untyped-call]
                 if not stops:
-                    _log("worker_died", code=gone.exitcode)
+                    log("worker_died", code=gone.exitcode)
                     time.sleep(_RESTART_SECONDS)
         return savings.summarise(combined(folder))

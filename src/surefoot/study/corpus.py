@@ -116,7 +116,7 @@ def read_rollouts(folder: Path) -> Iterator[Rollout]:
 
 def stream_corpus(folder: Path) -> Iterator[Trace]:
     """The traces that have labels. Only the labels are held in memory."""
-    return (trace for _, trace in _joined(folder))
+    return (trace for _, trace in _joined(folder, folder / LABELS))
 
 
 def stream_corpora(folders: Iterable[Path]) -> Iterator[Trace]:
@@ -132,15 +132,15 @@ def stream_corpora(folders: Iterable[Path]) -> Iterator[Trace]:
             yield trace
 
 
-def read_corpus(folder: Path) -> list[Trace]:
-    """In the order of the labels."""
-    return [trace for _, trace in sorted(_joined(folder), key=lambda pair: pair[0])]
+def read_corpus(folder: Path, labels: Path | None = None) -> list[Trace]:
+    """In the order of the labels, which may be others than the folder's own."""
+    return [trace for _, trace in sorted(_joined(folder, labels or folder / LABELS), key=lambda pair: pair[0])]
 
 
-def _joined(folder: Path) -> Iterator[tuple[int, Trace]]:
+def _joined(folder: Path, file: Path) -> Iterator[tuple[int, Trace]]:
     traces_file(folder)
     labels: dict[str, tuple[Row, Labels]] = {}
-    for row in _rows(folder / LABELS) if (folder / LABELS).exists() else ():
+    for row in _rows(file) if file.exists() else ():
         given = _converted(row, Labels, "a trace's labels")
         if labels.setdefault(given.id, (row._replace(fields={}), given))[1] != given:
             raise SurefootError(f"{row.where}: {given.id[:60]!r} has other labels on an earlier line.")

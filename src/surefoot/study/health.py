@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.evaluate.progress import Progress
-from surefoot.experience.necessity import held_out_logits
 from surefoot.experience.pool import Experience, Pool, credit_of, experience_of
 from surefoot.experience.table import PRIOR, Table
+from surefoot.presets import DEFAULT, PRESETS
 from surefoot.report.statistics import Share
 
 FEWEST, FEWEST_PROBLEMS = 100, 30
@@ -33,6 +33,10 @@ class Health:
     credit: str
     auc: dict[str, Share]
     """Within each model, for the regression that `default` uses and for the vote of `paper`."""
+    risks: dict[str, float | None]
+    """The threshold of each preset that goes by a risk. None if the pool has too few problems to bound it."""
+    default_risk: float
+    """The bound at the default's τ."""
     warnings: list[str]
 
 
@@ -53,8 +57,9 @@ def shortcomings(table: Table) -> list[str]:
 
 def health(pool: Pool) -> Health:
     experience = experience_of(pool)
-    table = experience.table
-    auc = {"regression": area(table, np.arange(len(table)), held_out_logits(table)), "vote": _vote_area(experience)}
+    table, risks = experience.table, experience.fits.risks
+    regression = area(table, np.arange(len(table)), experience.fits.marked.held_out)
+    auc = {"regression": regression, "vote": _vote_area(experience)}
     warnings = shortcomings(table)
     if not any(each.interval and each.interval[0] > 0.5 for each in auc.values()):
         warnings.append("Neither AUC is clearly above 0.5, so it would skip rechecks as if by chance.")
@@ -68,6 +73,8 @@ def health(pool: Pool) -> Health:
         labellers=dict(Counter(table.labellers).most_common()),
         credit=credit_of(pool),
         auc=auc,
+        risks={name: risks.threshold(preset.risk) for name, preset in PRESETS.items() if preset.risk},
+        default_risk=risks.bound(PRESETS[DEFAULT].tau),
         warnings=warnings,
     )
 

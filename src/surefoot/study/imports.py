@@ -43,7 +43,7 @@ def recorded(path: Path, on_error: OnError) -> Iterator[Rollout]:
         name = Path(path.name.removesuffix(".gz")).stem
         for row in read_rows(path, on_error, plain="text"):
             try:
-                yield _rollout(row, name)
+                yield rollout_of(row, name)
             except SurefootError as error:
                 on_error(error)
 
@@ -73,7 +73,7 @@ def _parts(text: str) -> tuple[str, str]:
     return thought_and_answer(splitter.feed(text) + splitter.close())
 
 
-def _rollout(row: Row, dataset: str) -> Rollout:
+def rollout_of(row: Row, dataset: str) -> Rollout:
     def named(*names: str) -> str:
         value = first_of(row, names)
         return str(value) if isinstance(value, str | int) else ""

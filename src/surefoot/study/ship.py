@@ -1,5 +1,9 @@
-"""Make the shipped detector and pool: python -m surefoot.study.ship CORPUS_FOLDER [OUTPUT_FOLDER]."""
+"""Make the default's detector and pool: python -m surefoot.study.ship CORPUS_FOLDER [OUTPUT_FOLDER].
 
+A file that is shipped already is left as it is.
+"""
+
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -15,20 +19,25 @@ CREDIT = (
     "HuangZhen02/longCOT-example, junsu0306/Quantized-Reasoning-Models, rucnyz/SkyThought, "
     "markyx316/LLM-Reasoning-Trace-Topology and interp-reasoning/thought-anchors.com. See surefoot's NOTICE file."
 )
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
 @click.command(help=__doc__)
-@click.argument("corpus", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.argument("output", type=click.Path(exists=True, file_okay=False, path_type=Path), default=DATA)
-def ship(corpus: Path, output: Path) -> None:
+@click.argument("corpus", type=_FOLDER)
+@click.argument("output", type=_FOLDER, default=DATA)
+@click.option("--more", type=click.Path(exists=True, path_type=Path), help="Labels of other traces, for the pool.")
+def ship(corpus: Path, output: Path, more: Path | None) -> None:
+    pool, detector = output / PRESETS[DEFAULT].pool, output / PRESETS[DEFAULT].detector
+    shipped = set(DATA.resolve().iterdir())
     try:
         traces = read_corpus(corpus)
-        click.echo(f"Building the pool from {len(traces)} traces.", err=True)
-        Pool.build(units_of(traces), keep_text=False, credit=CREDIT).save(output / PRESETS[DEFAULT].pool)
-        click.echo("Training the detector.", err=True)
-        detector = train_detector(traces)
-        detector.credit = CREDIT
-        detector.save(output / PRESETS[DEFAULT].detector)
+        if pool.resolve() not in shipped:
+            pooled = traces + (read_corpus(corpus, more) if more else [])
+            click.echo(f"Building the pool from {len(pooled)} traces.", err=True)
+            Pool.build(units_of(pooled), keep_text=False, credit=CREDIT).save(pool)
+        if detector.resolve() not in shipped:
+            click.echo("Training the detector.", err=True)
+            replace(train_detector(traces), credit=CREDIT).save(detector)
     except SurefootError as error:
         raise click.ClickException(str(error)) from error
 

@@ -3,6 +3,7 @@
 import re
 
 from surefoot.study.episodes import REACH, Episode
+from surefoot.text.sums import SUM
 
 SIGNS = "text signs"
 """What ends the name of a labeller that goes by them."""
@@ -39,10 +40,6 @@ _HEDGE = re.compile(
 )
 _DENIAL = re.compile(r"(?:\bnot|n't|\bno longer|\bnever)(?: \w+)? $")
 _QUESTION = re.compile(r"[^.!\n]*\?")
-_NUMBER = r"\d+(?:\.\d+)?"
-_SUM = re.compile(
-    rf"(?:^|[\n:]|[a-z,.] )\s*({_NUMBER}(?: ?[-+*×] ?{_NUMBER})+) ?= ?(-?{_NUMBER})(?=\.?\s*\n|[.,] |\.?$)"
-)
 
 
 def signs(thinking: str, episode: Episode) -> list[str]:
@@ -59,8 +56,8 @@ def signs(thinking: str, episode: Episode) -> list[str]:
                 or _QUESTION.match(text, found.end() - 1)
             ):
                 seen[name] = found.start()
-    earlier = {found[1].replace(" ", ""): found[2] for found in _SUM.finditer(thinking[max(start - REACH, 0) : start])}
-    for found in _SUM.finditer(text):
+    earlier = {found[1].replace(" ", ""): found[2] for found in SUM.finditer(thinking[max(start - REACH, 0) : start])}
+    for found in SUM.finditer(text):
         if float(earlier.get(found[1].replace(" ", ""), found[2])) != float(found[2]):
             seen["changed value"] = found.start()
     return sorted(seen, key=seen.__getitem__)

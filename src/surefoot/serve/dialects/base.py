@@ -71,6 +71,8 @@ class Dialect(ABC):
     has_timings: ClassVar[bool] = False
     calls_tools: ClassVar[bool] = True
     """Whether a resumed leg can be parsed for tool calls."""
+    shares_cache: ClassVar[bool] = False
+    """Whether a request can use the cache of one that is still running."""
     trims: ClassVar[bool] = False
     """Whether its parser drops the whitespace between the thought and the answer."""
     completion_limit: ClassVar[int | None] = None

@@ -17,6 +17,7 @@ _HARMONY_TURN = "<|start|>assistant"
 
 class _Tokens(Dialect):
     completion_limit = 16
+    shares_cache = True
     _overlap: ClassVar[float]
     _detokenize: ClassVar[Body] = {}
     _text_field: ClassVar[str]

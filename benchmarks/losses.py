@@ -1,0 +1,84 @@
+"""What a preset would save and lose on labelled traces, by replaying them. Used by quality.py and online.py."""
+
+from collections import defaultdict
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+
+from surefoot import Steer
+from surefoot.control.controller import BaseController
+from surefoot.control.events import Probe, Probed
+from surefoot.text.thinking import TAGS
+
+SURE = Probed("1}", (0.0, 0.0))
+
+
+def remembering(detector, estimator):
+    """For several replays of one trace. Declining each proposal keeps their sentences the same."""
+    reader = detector.reader()
+    read = SimpleNamespace(read=cache(reader.read))
+    return SimpleNamespace(slow=False, reader=lambda: read), SimpleNamespace(
+        slow=False, estimate=cache(estimator.estimate)
+    )
+
+
+def acts(trace, parts, policy, prober=None):
+    """The decisions to suppress or end. Every probe comes back sure, which is the worst case."""
+    controller = BaseController(*parts, policy, opened=TAGS, strict=True, prober=prober)
+    events, found = controller.feed(trace.thinking), []
+    while events and isinstance(waiting := events[-1], Steer | Probe):
+        if isinstance(waiting, Steer):
+            found.append(waiting.decision)
+            if waiting.decision.action == "end":
+                break
+        events = controller.reply(SURE) if isinstance(waiting, Probe) else controller.decline()
+    return found
+
+
+def outcome(trace, decisions) -> dict:
+    """A check is lost if it is suppressed, or is not over when the thought is ended."""
+    end = next((each for each in decisions if each.action == "end"), None)
+    necessary = [check for check in trace.rechecks if check.outcome == "necessary"]
+
+    def is_lost(check):
+        suppressed = any(start < each.end and each.start < stop for each in decisions for start, stop in check.onsets)
+        return suppressed or bool(end and check.end > end.start)
+
+    return {
+        "problem": trace.problem_id,
+        "dataset": trace.dataset if trace.selection == "random" else None,
+        "necessary": len(necessary),
+        "lost": sum(map(is_lost, necessary)),
+        "characters": len(trace.thinking),
+        "dropped": len(trace.thinking) - end.end if end else 0,
+        "ended": end is not None,
+        "early": bool(end and not trace.answered_by(end.end)),
+    }
+
+
+def summarise(outcomes: list[dict]) -> dict:
+    """Losses are of all traces. The rest is of those that were chosen at random."""
+    by_problem = defaultdict(lambda: np.zeros(2))
+    for each in outcomes:
+        by_problem[each["problem"]] += each["lost"], each["necessary"]
+    lost, necessary = np.array([counts for counts in by_problem.values() if counts[1]]).T
+    means = np.random.default_rng(0).choice(lost / necessary, (2000, len(lost))).mean(axis=1)
+
+    def share(top, bottom, dataset=None):
+        rows = [each for each in outcomes if each["dataset"] and dataset in (None, each["dataset"])]
+        return sum(each[top] for each in rows) / max(sum(each[bottom] if bottom else 1 for each in rows), 1)
+
+    return {
+        "problems": len(lost),
+        "lost_by_problem": {
+            "value": (lost / necessary).mean(),
+            "interval": np.quantile(means, [0.025, 0.975]).tolist(),
+        },
+        "lost_of_all": lost.sum() / necessary.sum(),
+        "thinking_dropped": {
+            name or "all": share("dropped", "characters", name) for name in (None, "gsm8k", "math500")
+        },
+        "traces_ended": share("ended", None),
+        "ended_before_an_answer": share("early", None),
+    }

@@ -1,0 +1,90 @@
+"""Learning while serving, on a replayed stream from a model that the pool has never seen.
+
+    python benchmarks/online.py CORPUS_FOLDER > benchmarks/results/online.json
+
+The stream is the model's traces of half of its problems. Each is recorded as the proxy would, and labelled by text
+signs. The pool is scored on the other half, against the corpus's labels. Then the halves change places.
+"""
+
+import random
+import sys
+from collections import defaultdict
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import losses
+from quality import HARDER, print_rounded, with_interval, within
+
+from surefoot import Decision, Pool
+from surefoot.presets import Steering
+from surefoot.records.rows import Row
+from surefoot.run.replay import shadow_events
+from surefoot.study.corpus import read_corpus, units_of
+from surefoot.study.detector import train_detector
+from surefoot.study.online import grown, units_in
+
+UNSEEN = "DeepSeek-R1-Distill-Qwen-1.5B"
+"""With its 8-bit form, it has half of the corpus's necessary checks, so that a loss can be measured."""
+SHARE = 0.2
+"""Of the replies, left unsteered. The stream is too short for the proxy's 0.05."""
+PRESET = "balanced"
+
+
+def served(trace, steering, drawn: bool):
+    """The units that the learner takes from a reply. It reads none beyond the first cut of one that was not drawn."""
+    decisions = [
+        asdict(replace(each, neighbours=()))
+        for each in shadow_events(trace.thinking, steering)
+        if isinstance(each, Decision)
+    ]
+    fields = {name: getattr(trace, name) for name in ("id", "model", "problem", "thinking")}
+    fields |= {"status": "control" if drawn else "steered", "unsteered_share": SHARE, "decisions": decisions}
+    return units_in(Row(trace.id, 0, fields), steering.detector)
+
+
+def main(folder: Path) -> dict:
+    corpus = read_corpus(folder)
+    traces = corpus + read_corpus(folder, HARDER)
+    own = [trace for trace in traces if trace.model.startswith(UNSEEN)]
+    problems = {trace.problem_id for trace in own}
+    others = [trace for trace in traces if trace.problem_id not in problems]
+    detector = train_detector([trace for trace in corpus if trace.problem_id not in problems])
+    seeds = {
+        "other models": Pool.build(units_of(others), keep_text=False),
+        "a tenth of them": Pool.build(units_of(trace for trace in others if trace.fold(10) == 0), keep_text=False),
+    }
+    rng, results = random.Random(0), {"traces": len(own), "problems": len(problems)}
+    drawn = {trace.id: rng.random() < SHARE for trace in own}
+    for name, seed in seeds.items():
+        before = replace(Steering.of(PRESET), pool=seed, detector=detector)
+        rows, outcomes, added = defaultdict(list), defaultdict(list), []
+        for half in (0, 1):
+            stream = [trace for trace in own if trace.fold(2, salt=1) == half]
+            after = replace(before, pool=grown(seed, [u for t in stream for u in served(t, before, drawn[t.id])]))
+            added.append(len(after.pool) - len(seed))
+            for trace in (trace for trace in own if trace.fold(2, salt=1) != half):
+                parts = {"before": before.parts(), "after": after.parts()}
+                for when, (_, estimator, policy) in parts.items():
+                    outcomes[when].append(losses.outcome(trace, losses.acts(trace, (detector, estimator), policy)))
+                for unit in units_of([trace]):
+                    row = {when: estimator.estimate(unit).p_unnecessary for when, (_, estimator, _) in parts.items()}
+                    rows[trace.problem_id].append(
+                        row | {"group": (trace.model, trace.dataset), "necessary": unit.necessary}
+                    )
+        results[name] = {
+            "units": len(seed),
+            "added": added,
+            "auc_gain": with_interval(lambda sample: within(sample, "after") - within(sample, "before"), rows),
+            **{
+                when: {"auc_within": within([row for each in rows.values() for row in each], when)}
+                | losses.summarise(found)
+                for when, found in outcomes.items()
+            },
+        }
+    return results
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    print_rounded(main(Path(sys.argv[1])))

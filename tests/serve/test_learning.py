@@ -1,0 +1,139 @@
+"""`serve --learn`: what is kept of a reply, how it is weighted, and the pool that comes back."""
+
+import json
+import signal
+import stat
+from dataclasses import replace
+
+import pytest
+from harness import serving, until
+from parts import RECHECK, SOLUTION, units
+from processes import surefoot
+from test_command import running
+from upstream import Upstream, script
+
+from surefoot import Pool
+from surefoot.cli import learner
+from surefoot.experience.pool import experience_of
+from surefoot.records.lessons import Lessons
+from surefoot.study import online
+
+EARLY = "We need x, where 3 * x + 4 = 25. Then 3 * x = 22, so x = 22 / 3.\n\nWait, that can't be right."
+FIXED = " I made a mistake, since 25 - 4 = 21 and so x = 7.\n\n"
+THOUGHT = f"{EARLY}{FIXED}{SOLUTION}{RECHECK}"
+
+
+@pytest.fixture
+def seed(tmp_path, monkeypatch):
+    """A small pool that knows these words, and so is quick to fit again."""
+    monkeypatch.setattr(learner, "_SETTLE_SECONDS", 0)
+    made = [
+        replace(unit, onset="Wait, that can't be right." if unit.necessary else RECHECK, answered=not unit.necessary)
+        for unit in units(140, 60)
+    ]
+    made = [
+        replace(unit, before=f"{THOUGHT * (n % 3 > 0)} {unit.before[: n % 70]} zz{'z' * n}")
+        for n, unit in enumerate(made)
+    ]
+    Pool.build(made, keep_text=False, window=1200).save(tmp_path / "seed.pool")
+    (tmp_path / "mine").mkdir()
+    return {"steering": {"pool": str(tmp_path / "seed.pool")}, "learn": str(tmp_path / "mine")}
+
+
+def upstream_of(thought=THOUGHT, **options):
+    upstream = Upstream(texts=script(thought=thought), **options)
+    upstream.pause = 0.3
+    return upstream
+
+
+def learned(lessons, model="toy"):
+    table = experience_of(Pool.load(lessons.pool(model))).table
+    own = [n for n, labeller in enumerate(table.labellers) if labeller == online.LABELLER]
+    return [(bool(table.necessary[n]), round(float(table.chance[n]), 3), bool(table.partial[n])) for n in own]
+
+
+@pytest.mark.parametrize(
+    ("options", "draw", "expected"),
+    [
+        ({"control": 0.25}, 0.9, [(True, 1, True)]),
+        ({"control": 0.25}, 0.1, [(True, 1, False), (False, 0.25, False)]),
+        ({"shadow": True}, 0.9, [(True, 1, False), (False, 1, False)]),
+    ],
+    ids=["steered", "drawn", "shadow"],
+)
+async def test_a_check_counts_for_the_inverse_of_its_chance_of_running(seed, monkeypatch, options, draw, expected):
+    monkeypatch.setattr("surefoot.serve.dispatch.random.random", lambda: draw)
+    async with serving(upstream_of(), **seed, **options) as proxy:
+        await proxy.ask("A secret question")
+    lessons = proxy.proxy.settings.lessons
+    assert stat.S_IMODE(lessons.waiting.stat().st_mode) == 0o600
+    learner.learn_round(lessons)
+    assert learned(lessons) == expected
+    assert list(lessons.path.iterdir()) == [lessons.pool("toy")]
+    assert experience_of(Pool.load(lessons.pool("toy"))).table.texts is None
+
+
+async def test_the_learned_pool_is_used_for_its_model_and_not_by_frozen_presets(seed):
+    async with serving(upstream_of(models=["a/b", "c"]), model="a/b", control=1.0, check_seconds=0.05, **seed) as proxy:
+        lessons, models = proxy.proxy.settings.lessons, proxy.proxy._models
+        await proxy.ask()
+        await until(lambda: lessons.waiting.exists() and lessons.waiting.stat().st_size)
+        learner.learn_round(lessons)
+        await proxy.logged("reloaded")
+        asked = (("a/b", None), ("a/b", "careful"), ("a/b", "paper"), ("c", None))
+        assert [len(models.steering([name], wish).pool) for name, wish in asked] == [202, 202, 200, 200]
+        lessons.pool("a/b").unlink()
+        await until(lambda: len(models.steering(["a/b"], None).pool) == 200)
+
+
+async def test_nothing_is_learned_or_stored_of_unfamiliar_text(seed):
+    thought = f"The poem speaks of autumn rain falling softly over forgotten gardens. {RECHECK}"
+    async with serving(upstream_of(thought), learn=seed["learn"], control=1.0) as proxy:
+        await proxy.ask()
+    assert list(proxy.proxy.settings.lessons.path.iterdir()) == []
+
+
+async def test_a_round_that_is_done_again_or_has_broken_lines_adds_each_unit_once(seed, capfd):
+    async with serving(upstream_of(), control=1.0, **seed) as proxy:
+        await proxy.ask()
+    lessons = proxy.proxy.settings.lessons
+    line = lessons.waiting.read_text()
+    for _ in range(2):
+        lessons.batch.write_text(f'{{"model": 1}}\n{line}{line}{line[:200]}')
+        learner.learn_round(lessons)
+        assert len(learned(lessons)) == 2
+    lessons.pool("toy").write_text("damaged")
+    learner.learn_round(lessons)
+    assert json.loads(capfd.readouterr().err.splitlines()[-1])["event"] == "learning_failed"
+    assert lessons.pool("toy").read_text() == "damaged" and not lessons.batch.exists()
+
+
+def test_the_oldest_learned_units_give_way_and_the_first_pool_stays(monkeypatch):
+    monkeypatch.setattr(online, "MOST_UNITS", 30)
+    pool = Pool.build(units(70, 30))
+    for number in (1, 2):
+        pool = online.grown(pool, [replace(unit, labeller=online.LABELLER) for unit in units(15, 5, number)])
+    ids = experience_of(pool).table.ids
+    assert [sum(name.startswith(f"u{number}-") for name in ids) for number in (0, 1, 2)] == [100, 10, 20]
+
+
+def test_a_models_name_stays_inside_the_folder(tmp_path):
+    files = {Lessons(tmp_path).pool(name) for name in ("../../x", "/m/X.gguf", "/m/x.gguf", "", "é" * 500)}
+    assert len({file.name.lower() for file in files}) == 5 and {file.parent for file in files} == {tmp_path}
+
+
+async def test_the_command_learns_beside_the_proxy_and_ends_with_it(seed, tmp_path):
+    async with serving(upstream_of(), control=1.0, **seed) as proxy:
+        await proxy.ask()
+    flags = ("--learn", seed["learn"], "--pool", seed["steering"]["pool"])
+    async with upstream_of() as upstream, running(tmp_path, "--upstream", upstream.url, *flags) as proxy:
+        assert (await proxy.logged("learned"))[0]["units"] == 202
+        assert "Another proxy" in (await surefoot("serve", "--upstream", upstream.url, *flags))[2]
+        proxy.process.send_signal(signal.SIGTERM)
+        assert await proxy.process.wait() == 0
+    assert "Traceback" not in proxy.log_file.read_text()
+
+
+async def test_learning_needs_some_checks_to_run(tmp_path):
+    code, _, err = await surefoot("serve", "--upstream=http://127.0.0.1:1", f"--learn={tmp_path}", "--control=0")
+    assert code == 1 and "--control" in err
