@@ -12,7 +12,7 @@ from upstream import AFTER_SIGNAL, ANSWER, CLOSING, script
 from surefoot.plugins.batches import Rows, Slots
 from surefoot.plugins.pilot import PATIENCE, Pilot
 from surefoot.plugins.vocabulary import Vocabulary
-from surefoot.presets import SIGNAL, Steering
+from surefoot.presets import ONWARD, SIGNAL, Steering
 from surefoot.text.thinking import HARMONY
 
 TEXTS = script()
@@ -20,6 +20,7 @@ OUTPUTS = {
     "off": TEXTS[""],
     "default": f"<think>\n{SOLUTION}{RECHECK} {CLOSING}\n</think>\n\n{ANSWER}",
     "paper": f"<think>\n{SOLUTION}{RECHECK} {SIGNAL}{AFTER_SIGNAL}\n</think>\n\n{ANSWER}",
+    "signalled": f"<think>\n{SOLUTION}{RECHECK} {ONWARD}{AFTER_SIGNAL}\n</think>\n\n{ANSWER}",
 }
 
 
@@ -89,8 +90,8 @@ def test_channels_an_opened_thought_and_characters_that_span_tokens():
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"prompt": TOY.encode("<tools>record</tools> How many?")}, "paper"),
-        ({"tools": True}, "paper"),
+        ({"prompt": TOY.encode("<tools>record</tools> How many?")}, "signalled"),
+        ({"tools": True}, "signalled"),
         ({"prompt": TOY.encode("How many?<think>\n\n</think>\n\n")}, "off"),
         ({"limit": CUT + 5}, "off"),
         ({"stops": ["final answer"]}, "off"),

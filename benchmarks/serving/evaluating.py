@@ -20,7 +20,7 @@ import traffic
 from surefoot.presets import SIGNAL
 
 STREAMS, RATE, CAP = 256, 30, 1024
-METHODS = "base,paper,full-suppress,default"
+METHODS = "base,paper,full-suppress,default-1"
 
 
 class Engine(traffic._Engine):

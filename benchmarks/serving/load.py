@@ -41,6 +41,7 @@ def command(name, upstream, port, folder):
         "-m",
         "surefoot",
         "serve",
+        "--preset=default-1",  # the recorded tokens have no replies to probes
         "--upstream",
         upstream,
         "--port",

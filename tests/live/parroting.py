@@ -29,6 +29,8 @@ CHECK = (
     " plus five given makes two dozen, which fills all her cartons exactly. Step 3 agrees with the earlier steps, and"
     " no box was forgotten or counted twice. Nothing in the story mentions broken, borrowed or lost items. Yes, right."
 )
+KNOWN = "default-1"
+"""The preset for a thought that can't be ended, since the parrot knows only the paper's signal."""
 AFTER_SIGNAL = " Nineteen it is."
 ANSWER = "She has 19 pencils left ∛. Step 3 was a subtraction."
 CALL = '<tool_call>\n{"name": "record", "arguments": {"count": 19}}\n</tool_call>'

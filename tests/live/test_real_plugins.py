@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 import servers
-from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, QUESTION, TOOL
+from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, KNOWN, QUESTION, TOOL
 from parts import RECHECK, SOLUTION
 
 from surefoot.presets import SIGNAL
@@ -72,7 +72,7 @@ async def test_vllm_keeps_a_schema(ask):
 
 
 async def test_vllm_keeps_a_tool_call_and_refuses_a_bad_preset(ask):
-    message = await ask(tools=[TOOL])
+    message = await ask(KNOWN, tools=[TOOL])
     assert message.reasoning.strip() == THOUGHTS["paper"]
     assert json.loads(message.tool_calls[0].function.arguments) == {"count": 19}
     with pytest.raises(openai.BadRequestError, match="no preset"):
@@ -108,7 +108,7 @@ def thoughts(parrot, processor, chats, **options):
 def test_transformers_steers_each_row_of_a_batch_and_can_be_used_again(parrot):
     from surefoot.plugins.transformers import Surefoot
 
-    processor = Surefoot(parrot[1])
+    processor = Surefoot(parrot[1], KNOWN)
     chats = [{"conversation": MESSAGES} | more for more in ({}, {"tools": [TOOL]}, {"enable_thinking": False})]
     assert thoughts(parrot, processor, chats) == [THOUGHTS["default"], THOUGHTS["paper"], ""]
     assert [[steer.decision.action for steer in row] for row in processor.applied] == [["end"], ["suppress"], []]

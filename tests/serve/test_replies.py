@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from parts import RECHECK, SOLUTION, tokens
 from upstream import AFTER_SIGNAL, ANSWER, CALL, CHECK, CLOSING, KINDS, TURN, Upstream, script
 
-from surefoot.presets import SIGNAL
+from surefoot.presets import ONWARD, SIGNAL
 from surefoot.serve.chunks import Lines
 from surefoot.serve.stops import Stops
 from surefoot.serve.strand import MOST_CUTS
@@ -270,16 +270,18 @@ async def test_tokens_are_counted_where_the_upstream_tells_none():
     assert usage["completion_tokens_details"]["reasoning_tokens"] > 80
 
 
-@pytest.mark.parametrize(("preset", "most"), [("default", 1), ("paper", MOST_CUTS)])
-async def test_a_loop_gets_a_bounded_number_of_injections(preset, most):
+@pytest.mark.parametrize(
+    ("preset", "signal", "most"), [("default", ONWARD, 1), ("paper", SIGNAL, MOST_CUTS)], ids=["default", "paper"]
+)
+async def test_a_loop_gets_a_bounded_number_of_injections(preset, signal, most):
     """It rewords itself, takes no notice of the signal, and has no answer at which it could be ended."""
     start = SOLUTION.replace("So the answer is 19.", "").replace(", so 24 - 5 = 19", "")
     loop = "".join(f"\n\nWe have 4 * 6 = 24 pencils in round {n}.\n\n{RECHECK}" for n in range(300))
-    upstream = Upstream(texts={"": f"<think>\n{start}{loop}", SIGNAL: loop})
+    upstream = Upstream(texts={"": f"<think>\n{start}{loop}", signal: loop})
     upstream.pause = 0.002
     async with serving(upstream, steering={"preset": preset, "tau": 0.3}) as proxy:
         got = await proxy.ask(max_tokens=6000, tools=TOOLS)
-    assert got.thought.count(SIGNAL) == len(upstream.legs) - 1 == most
+    assert got.thought.count(signal) == len(upstream.legs) - 1 == most
     assert (got.finishes, got.usages[0]["completion_tokens"]) == (["length"], 6000)
     assert all(cut["after"] == RECHECK for cut in got.report["cuts"])
 
@@ -299,7 +301,7 @@ async def test_one_intact_tool_call_follows_an_injection(kind, stream):
     assert (call.id, call.function.name, json.loads(call.function.arguments)) == ("call-1", "record", {"count": 19})
     assert choice.finish_reason == "tool_calls" and not (choice.message.content or "").strip()
     thought = "".join(choice.message.model_extra.get(name) or "" for name in ("reasoning", "reasoning_content"))
-    assert thought.strip().endswith(SIGNALLED)
+    assert thought.strip().endswith(f"{RECHECK} {ONWARD}{AFTER_SIGNAL}")
 
 
 @every_engine

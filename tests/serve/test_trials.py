@@ -6,7 +6,7 @@ from parts import RECHECK, UNSTATED, tokens
 from upstream import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, KINDS, Upstream, script
 
 from surefoot.control.probing import ANSWER_PROBE
-from surefoot.presets import SIGNAL
+from surefoot.presets import ONWARD
 
 THOUGHT = UNSTATED + RECHECK
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -52,7 +52,7 @@ async def test_a_probe_that_fails_loses_nothing(kind, fault):
     async with serving(upstream) as proxy:
         got = await proxy.ask(stream=True)
     assert upstream.fired and (got.thought.strip(), got.content.strip()) == (
-        f"{THOUGHT} {SIGNAL}{AFTER_SIGNAL}",
+        f"{THOUGHT} {ONWARD}{AFTER_SIGNAL}",
         ANSWER,
     )
 
@@ -60,7 +60,7 @@ async def test_a_probe_that_fails_loses_nothing(kind, fault):
 async def test_an_engine_without_logprobs_is_probed_once():
     async with serving(upstream := upstream_of(logprob=None)) as proxy:
         replies = [await proxy.ask() for _ in range(3)]
-    assert len(probes(upstream)) == 1 and all(SIGNAL in got.thought for got in replies)
+    assert len(probes(upstream)) == 1 and all(ONWARD in got.thought for got in replies)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from parts import RECHECK, SOLUTION, tokens
 
-from surefoot.presets import PRESETS, SIGNAL
+from surefoot.presets import ONWARD, PRESETS, SIGNAL
 
 KINDS = ("vllm", "sglang", "llama.cpp", "ollama")
 FIELDS = {"vllm": ("reasoning",), "sglang": ("reasoning_content",), "llama.cpp": ("reasoning_content",)}
@@ -29,6 +29,7 @@ def script(answer=ANSWER, opener="<think>\n", ending="\n</think>\n\n", thought=S
     return {
         "": f"{opener}{thought}{CHECK}{ending}{answer}",
         SIGNAL: f"{AFTER_SIGNAL}{ending}{answer}",
+        ONWARD: f"{AFTER_SIGNAL}{ending}{answer}",
         CLOSING: f"{ending}{answer}",
     }
 
