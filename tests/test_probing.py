@@ -8,7 +8,7 @@ from scripted import KINDS, Scripted
 
 from surefoot import Controller, Steer, asolve
 from surefoot.control.controller import BaseController
-from surefoot.control.events import Probe, Probed
+from surefoot.control.events import FAILED, Probe, Probed
 from surefoot.control.probing import ANSWER_PROBE
 from surefoot.control.protocols import Reading
 from surefoot.presets import Steering
@@ -57,7 +57,7 @@ def test_no_probe_is_spent_where_it_could_change_nothing(thought, settings):
     assert len(found) == 1 and probes == 0
 
 
-@pytest.mark.parametrize(("reply", "probes"), [(UNSURE, 3), (Probed("19}"), 1)])
+@pytest.mark.parametrize(("reply", "probes"), [(UNSURE, 3), (Probed("19}"), 1), (FAILED, 1)])
 def test_probes_are_few_and_stop_on_an_engine_without_logprobs(monkeypatch, reply, probes):
     monkeypatch.setattr("surefoot.detect.stacked.Reading", lambda score, onset, *_: Reading(score, onset, None, 0.5))
     assert decide(f"{UNSTATED}{RECHECK} Then 24 - 5 = 19.\n\n" * 8, reply)[1] == probes
@@ -74,3 +74,10 @@ async def test_solve_probes_after_the_onset_and_counts_it(kind):
     assert server.prompts[1].endswith(RECHECK + ANSWER_PROBE) and server.prompts[2].endswith(TAGS.ending)
     assert reply.answer == "19" and "boxed" not in reply.text and "a probe" in reply.decisions[0].reason
     assert reply.tokens.probe == len(tokens(ANSWER_PROBE + "19}")) or (kind == "ollama" and reply.tokens.probe > 3)
+
+
+async def test_solve_goes_on_if_the_engine_refuses_a_probe():
+    async with Scripted("vllm", [f"<think>{UNSTATED}{RECHECK} Four", "", " 19.</think>19"]) as server:
+        server.fault = (1, 0, 400)
+        reply = await asolve("?", engine=server.url)
+    assert reply.answer == "19" and "probe was refused" in reply.warnings[0]

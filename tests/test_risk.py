@@ -54,6 +54,11 @@ def test_a_problem_counts_once_however_many_checks_it_has():
     assert risks.bound(0.8) == pytest.approx((0.9 + 1) / 3)
 
 
+def test_a_thought_that_names_no_problem_is_one():
+    risks = risks_of(thought("a", (0.9, False, True), (0.1, True, True), (0.1, True, True), problem=""))
+    assert (risks.problems, risks.bound(0.8), risks.bound(0.9)) == (1, 1, 0.5)
+
+
 def test_a_check_that_is_missing_from_the_pool_may_have_ended_the_thought():
     others = thought("other", (0.9, False, True), (0.9, False, True), (0.9, False, True))
     assert risks_of(others, thought("thinned", (0.1, True, True))).bound(0.8) == 0.5

@@ -15,6 +15,7 @@ from upstream import Upstream, script
 from surefoot import Pool
 from surefoot.cli import learner
 from surefoot.experience.pool import experience_of
+from surefoot.experience.table import SERVED
 from surefoot.records.lessons import Lessons
 from surefoot.study import online
 
@@ -48,7 +49,7 @@ def upstream_of(thought=THOUGHT, **options):
 
 def learned(lessons, model="toy"):
     table = experience_of(Pool.load(lessons.pool(model))).table
-    own = [n for n, labeller in enumerate(table.labellers) if labeller == online.LABELLER]
+    own = [n for n, labeller in enumerate(table.labellers) if labeller == SERVED]
     return [(bool(table.necessary[n]), round(float(table.chance[n]), 3), bool(table.partial[n])) for n in own]
 
 
@@ -86,10 +87,11 @@ async def test_the_learned_pool_is_used_for_its_model_and_not_by_frozen_presets(
         await until(lambda: len(models.steering(["a/b"], None).pool) == 200)
 
 
-async def test_nothing_is_learned_or_stored_of_unfamiliar_text(seed):
+@pytest.mark.parametrize("preset", ["default", "paper"])
+async def test_nothing_is_learned_or_stored_of_unfamiliar_text(seed, preset):
     thought = f"The poem speaks of autumn rain falling softly over forgotten gardens. {RECHECK}"
     async with serving(upstream_of(thought), learn=seed["learn"], control=1.0) as proxy:
-        await proxy.ask()
+        await proxy.ask(surefoot=preset)
     assert list(proxy.proxy.settings.lessons.path.iterdir()) == []
 
 
@@ -112,9 +114,26 @@ def test_the_oldest_learned_units_give_way_and_the_first_pool_stays(monkeypatch)
     monkeypatch.setattr(online, "MOST_UNITS", 30)
     pool = Pool.build(units(70, 30))
     for number in (1, 2):
-        pool = online.grown(pool, [replace(unit, labeller=online.LABELLER) for unit in units(15, 5, number)])
+        pool = online.grown(pool, [replace(unit, labeller=SERVED) for unit in units(15, 5, number)])
     ids = experience_of(pool).table.ids
     assert [sum(name.startswith(f"u{number}-") for name in ids) for number in (0, 1, 2)] == [100, 10, 20]
+
+
+def test_a_rarely_drawn_unit_outweighs_its_fellows_and_not_the_first_pool():
+    rare, *common = (replace(unit, labeller=SERVED) for unit in units(0, 10, seed=1))
+    weights = experience_of(
+        online.grown(Pool.build(units(70, 30)), [replace(rare, chance=0.001), *common])
+    ).table.weights
+    assert weights[100] == pytest.approx(1000 * weights[101], rel=1e-3) == pytest.approx(weights[99], rel=0.02)
+
+
+async def test_replies_stop_piling_up_if_nothing_takes_them(seed, monkeypatch):
+    monkeypatch.setattr("surefoot.serve.journal.MOST_WAITING", 10)
+    async with serving(upstream_of(), control=1.0, **seed) as proxy:
+        await proxy.ask()
+        await proxy.ask()
+        await proxy.logged("record_failed")
+    assert proxy.proxy.settings.lessons.waiting.read_text().count("\n") == 1
 
 
 def test_a_models_name_stays_inside_the_folder(tmp_path):

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,6 +36,7 @@ def _keep_learning(lessons: Lessons) -> None:
     for name in ("SIGINT", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that a half-written pool is removed
     with suppress(AttributeError, OSError):
         os.nice(10)
     parent, pause = multiprocessing.parent_process(), 0.0
@@ -47,17 +49,25 @@ def _keep_learning(lessons: Lessons) -> None:
 
 def learn_round(lessons: Lessons) -> None:
     """A batch that fails is dropped all the same, or the replies' text would pile up."""
-    from surefoot.study.online import learn
+    from surefoot.study.online import learn, replies_in
 
-    try:
+    with _logging_failure(None):
         if not lessons.batch.exists():
             if not (lessons.waiting.exists() and lessons.waiting.stat().st_size):
                 return
             lessons.waiting.rename(lessons.batch)
             time.sleep(_SETTLE_SECONDS)
-        for learned in learn(lessons, lessons.batch):
-            log("learned", **learned._asdict(), pool=str(lessons.pool(learned.model)))
-    except Exception as error:  # whose message may quote a reply
-        log("learning_failed", error=str(error) if isinstance(error, SurefootError | OSError) else type(error).__name__)
+        for model, replies in replies_in(lessons.batch).items():
+            with _logging_failure(model):
+                log("learned", model=model, **learn(lessons.pool(model), replies), pool=str(lessons.pool(model)))
     with suppress(OSError):
         lessons.batch.unlink()
+
+
+@contextmanager
+def _logging_failure(model: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        ours = isinstance(error, SurefootError | OSError)  # another's message may quote a reply
+        log("learning_failed", model=model, error=str(error) if ours else type(error).__name__)

@@ -133,7 +133,7 @@ steering = together(
         metavar="NAME",
     ),
     setting("tau", "Skip a recheck if its chance of being unnecessary is above this. The presets use 0.8."),
-    setting("risk", "The share of the checks that would have found a mistake that may be lost, such as 0.05."),
+    setting("risk", "The share of a problem's mistake-finding checks that may be lost, on average. Try 0.05."),
     pool,
     detector,
     config,

@@ -102,12 +102,18 @@ class Probe:
     logprobs: bool = False
     enough: Callable[[str], bool] | None = None
     """Whether what has been generated so far will do."""
+    optional: bool = False
+    """Whether the reply is to go on if the engine refuses it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Probed:
     text: str
     logprobs: tuple[float, ...] = ()
+
+
+FAILED = Probed("")
+"""The reply to an optional probe that was sent and came to nothing."""
 
 
 @dataclass(frozen=True, slots=True)

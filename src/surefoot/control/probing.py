@@ -38,10 +38,12 @@ class Prober:
         """No probe is spent where the thought would go on whatever it showed."""
         if if_answered.doubt or (if_answered.p_unnecessary or 0) <= self._tau:
             return False
-        probed: Probed | None = yield Probe(keep, ANSWER_PROBE, PROBE_TOKENS, logprobs=True, enough=_closed)
+        probed: Probed | None = yield Probe(
+            keep, ANSWER_PROBE, PROBE_TOKENS, logprobs=True, enough=_closed, optional=True
+        )
         if probed is None:
             return False
-        self._left = self._left - 1 if probed.logprobs else 0  # an engine that gave none won't give any
+        self._left = self._left - 1 if probed.logprobs else 0  # the next would fare no better
         confidence = _confidence(probed)
         self.trials.append(Trial(keep, probed.text, f"confidence {confidence:.3f}"))
         return confidence >= self._doubts.sure

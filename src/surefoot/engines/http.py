@@ -10,24 +10,11 @@ from urllib.parse import SplitResult, urlsplit
 
 import aiohttp
 
-from surefoot.errors import EngineError
+from surefoot.errors import EngineError, RefusedError
 
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 600.0  # a CPU can take minutes over a long prompt before its first token
 MAX_LINE_BYTES = 16 << 20  # the last line of a stream may repeat the whole prompt
-
-
-class RefusedError(EngineError):
-    """The server answered, with an error status."""
-
-    def __init__(self, message: str, status: int, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.status, self.retry_after = status, retry_after
-
-
-def is_rejection(error: Exception) -> bool:
-    """Whether a server blames the one request, and may well take others."""
-    return isinstance(error, RefusedError) and error.status in (400, 413, 422)
 
 
 def server_root(url: str) -> SplitResult | None:

@@ -7,8 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from surefoot.engines.base import Engine
-from surefoot.engines.http import is_rejection
-from surefoot.errors import EngineError, SurefootError, TooLongError
+from surefoot.errors import EngineError, SurefootError, TooLongError, is_rejection
 from surefoot.evaluate.methods import Method
 from surefoot.records.runs import Problem
 from surefoot.run.tasks import together

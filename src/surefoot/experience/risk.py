@@ -1,6 +1,7 @@
 """How many of the checks that would have found a mistake a threshold loses, and the threshold for a chosen risk.
 
-This is conformal risk control (Angelopoulos et al., arXiv 2208.02814). Checks of one problem are far from independent,
+This is conformal risk control (Angelopoulos et al., arXiv 2208.02814), on cross-validated estimates.
+Checks of one problem are far from independent,
 so the problem is the unit: its loss is the share of its necessary checks that are skipped or come after an ending.
 """
 
@@ -31,14 +32,14 @@ class Risks:
         ends = np.sort(held_out[answered])
         goes_on = ends.searchsorted(_THRESHOLDS, "right") / len(ends) if len(ends) else np.zeros(len(_THRESHOLDS))
         losses = defaultdict(list)
-        for thought in _thoughts(table):
+        for (problem, *_), thought in _thoughts(table).items():
             highest, seen = 0.0, 0
             for unit in thought:
                 if table.necessary[unit]:
                     # An earlier check that is not in the pool is as likely as any other to have ended the thought.
                     missing = max(table.situation[unit, 3] - seen, 0)
                     kept = (max(highest, held_out[unit]) <= _THRESHOLDS) * goes_on**missing
-                    losses[table.groups[unit]].append(1 - kept)
+                    losses[problem].append(1 - kept)
                 if answered[unit]:
                     highest, seen = max(highest, held_out[unit]), seen + 1
         total = sum((np.mean(each, axis=0) for each in losses.values()), np.zeros(len(_THRESHOLDS)))
@@ -58,11 +59,14 @@ def problems_needed(risk: float) -> int:
     return math.ceil(1 / risk - 1 - 1e-9)
 
 
-def _thoughts(table: Table) -> list[list[int]]:
-    """The units of each thought that ran whole, in order. Their ids are alike up to the last colon."""
-    thoughts = defaultdict(list)
+def _thoughts(table: Table) -> dict[tuple[Any, str, str], list[int]]:
+    """The units of each thought that ran whole, in order, by its problem, its model and their ids to the last colon.
+
+    A thought that names no problem is one by itself.
+    """
+    thoughts, named = defaultdict(list), table.problem.max(axis=1) > 0
     for unit in np.argsort(table.situation[:, 1], kind="stable").tolist():
         if not table.partial[unit]:
-            name = table.ids[unit]
-            thoughts[table.groups[unit], table.models[unit], name.rpartition(":")[0] or name].append(unit)
-    return list(thoughts.values())
+            name = table.ids[unit].rpartition(":")[0] or table.ids[unit]
+            thoughts[table.groups[unit] if named[unit] else name, table.models[unit], name].append(unit)
+    return thoughts

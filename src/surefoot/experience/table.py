@@ -19,6 +19,8 @@ from surefoot.text.terms import hashed, phrases, terms
 
 PRIOR = 0.7
 """The share of unnecessary rechecks that every estimate assumes: that of the paper's pool."""
+SERVED = "text signs, while serving"
+"""The labeller of the units that a proxy has learned."""
 FIELDS = ("onset", "before", "after", "phrases", "tail", "marks")
 _LISTED = ("window", "ids", "models", "labellers", "texts")  # stored in the header
 _COLUMNS = ("necessary", "chance", "partial", "situation", "problem", "vocabulary")
@@ -61,11 +63,19 @@ class Table:
     def weights(self) -> NDArray[Any]:
         """Each unit's weight, with the commoner class scaled down until the two stand at 7:3."""
         kind = self.necessary.astype(int)
-        counts, inverse = np.bincount(kind, minlength=2), 1 / self.chance.astype(float)
+        inverse, worth = 1 / self.chance.astype(float), np.ones(len(self))
+        if (served := self.served).any():
+            # Together they count for their effective sample size, or one rarely drawn label would outweigh all else.
+            worth[served] = inverse[served] = inverse[served] * inverse[served].sum() / (inverse[served] ** 2).sum()
+        counts = np.bincount(kind, worth, 2)
         shares = np.array([PRIOR, 1 - PRIOR])
         # Chances only weigh a class's units against each other: a vote of 30 must stay about 30 units wide.
         mass = shares * (counts / shares).min()
         return inverse * (mass / np.bincount(kind, inverse, 2))[kind]  # type: ignore[no-any-return]
+
+    @property
+    def served(self) -> NDArray[Any]:
+        return np.array([labeller == SERVED for labeller in self.labellers], bool)
 
     @cached_property
     def groups(self) -> NDArray[Any]:

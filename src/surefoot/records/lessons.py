@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 
+MOST_WAITING = 256 << 20
+"""Bytes, past which replies are dropped until the learner has caught up."""
+
 
 @dataclass(frozen=True)
 class Lessons:

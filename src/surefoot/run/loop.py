@@ -6,9 +6,21 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from surefoot.control.controller import BaseController
-from surefoot.control.events import Conclusion, Decision, Event, Failure, Outcome, Probe, Probed, Question, Steer, Text
+from surefoot.control.events import (
+    FAILED,
+    Conclusion,
+    Decision,
+    Event,
+    Failure,
+    Outcome,
+    Probe,
+    Probed,
+    Question,
+    Steer,
+    Text,
+)
 from surefoot.engines.base import Engine, Messages, Piece, Sampling
-from surefoot.errors import EngineError, TooLongError
+from surefoot.errors import EngineError, TooLongError, is_rejection
 from surefoot.run.reply import Reply, does_not_think
 from surefoot.run.tasks import aside
 from surefoot.text.thinking import Part
@@ -155,10 +167,19 @@ class Run:
                 result = await aside(waiting.ask)
             elif may_cut and stream:
                 await stream.aclose()  # or the engine would write on, unseen and uncounted
-                paused, result = True, await self._probe(waiting)
+                paused, result = True, await self._probe_or_fail(waiting)
             self._question = None
             events = self._controller.reply(result)
         return paused
+
+    async def _probe_or_fail(self, probe: Probe) -> Probed | None:
+        try:
+            return await self._probe(probe)
+        except EngineError as error:
+            if not (probe.optional and is_rejection(error)):
+                raise
+            self.reply.warnings.append(f"A probe was refused, so the reply went on without any: {error}")
+            return FAILED
 
     async def _probe(self, probe: Probe) -> Probed | None:
         ledger = self._ledger

@@ -51,7 +51,7 @@ class Account:
     """As its upstream lists it, so that a client can't make up labels for the metrics."""
     preset: str = ""
     files: dict[str, str | None] = field(default_factory=dict)
-    """The pool and the detector that the operator gave for the model."""
+    """The pool and the detector that the operator gave for the model. Empty if the preset learns nothing."""
     upstream: str | None = None
     body: Body = field(default_factory=dict)
     tools: bool = False

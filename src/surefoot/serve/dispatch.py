@@ -91,9 +91,11 @@ class Dispatch:
         replica, card = self._places[0]
         names = [name for name, known in replica.cards.items() if known.name == card.name]
         names.sort(key=lambda name: name != body.get("model"))
-        steering, self._account.files = self._models.steering(names, wished), self._models.files(names)
+        steering = self._models.steering(names, wished)
         if steering is None:
             raise Unsteerable("off")
+        if steering.preset.calibrated:
+            self._account.files = self._models.files(names)
         return steering
 
     async def _steer(self, ask: Ask, steering: Steering, data: bytes) -> None:

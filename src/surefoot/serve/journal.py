@@ -1,6 +1,7 @@
 """The log and the record. A thread writes them, so a full disk or a stuck pipe never holds up a stream."""
 
 import json
+import math
 import os
 import queue
 import threading
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError
+from surefoot.records.lessons import MOST_WAITING
 from surefoot.serve.account import Account
 from surefoot.serve.settings import Settings
 
@@ -59,11 +61,13 @@ def _write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def append(path: str, line: bytes) -> None:
+def append(path: str, line: bytes, most: float = math.inf) -> None:
     """The file is opened for each line, so it can be rotated. A line that a crash cut short is ended first."""
     flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
     with os.fdopen(os.open(path, flags, 0o600), "rb", buffering=0) as file:
-        if file.seekable() and file.seek(0, os.SEEK_END):
+        if file.seekable() and (size := file.seek(0, os.SEEK_END)):
+            if size > most:
+                raise OSError(f"{path} is full")
             file.seek(-1, os.SEEK_END)
             line = line if file.read(1) == b"\n" else b"\n" + line
         _write_all(file.fileno(), line)
@@ -92,12 +96,12 @@ class Journal:
         self._on_drop, self._last_loss = on_drop, ""
         self._log = _Writer(lambda line: _write_all(log, line), lambda _: on_drop("log"))
         self._record = self._appender(settings.record)
-        self._lessons = self._appender(settings.lessons.waiting if settings.lessons else None)
+        self._lessons = self._appender(settings.lessons.waiting if settings.lessons else None, MOST_WAITING)
         self._unsteered_share = 1.0 if settings.shadow else settings.control
 
-    def _appender(self, file: str | Path | None) -> _Writer | None:
+    def _appender(self, file: str | Path | None, most: float = math.inf) -> _Writer | None:
         path = file and str(Path(file).expanduser().absolute())
-        return _Writer(lambda line: append(path, line), self._lost) if path else None
+        return _Writer(lambda line: append(path, line, most), self._lost) if path else None
 
     def _lost(self, why: str) -> None:
         self._on_drop("record")
@@ -136,7 +140,7 @@ class Journal:
         for index, choice in enumerate(account.choices if account.result == "ok" else ()):
             if self._record:
                 self._record.add(_line(_row(account, index)))
-            if self._lessons and any(decision.familiar for decision, _ in choice.decisions):
+            if self._lessons and account.files and any(decision.familiar for decision, _ in choice.decisions):
                 more = {"answer": "", "files": account.files, "unsteered_share": self._unsteered_share}
                 self._lessons.add(_line(_row(account, index) | more))
 

@@ -49,8 +49,7 @@ class Probes:
     def __init__(self) -> None:
         self.parses = False
         """Whether the chat route puts a thought in a field. If not, content may be a thought that the prompt opened."""
-        self.logprobs = True
-        """Until a trial answer has come without them, or been refused."""
+        self._no_trials_until = 0.0
         self._style: Style | None = None
         self._misses = 0
         self._rest_until = 0.0
@@ -63,6 +62,14 @@ class Probes:
         """Whether the model is taken not to think. Now and then one request tries again, and none waits for it."""
         missed = self._style is None and self._misses >= _MISSES
         return missed and (monotonic() < self._rest_until or self._lock.locked())
+
+    @property
+    def allows_trials(self) -> bool:
+        return monotonic() >= self._no_trials_until
+
+    def stop_trials(self) -> None:
+        """One was refused, or came without log-probabilities. That may be the request's fault, so not for good."""
+        self._no_trials_until = monotonic() + 10 * RETRY_SECONDS
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:

@@ -24,7 +24,6 @@ PAUSES = (0.1, 0.5, 2.0)
 MOST_CUTS = 32
 PLAN_SECONDS = 5.0
 """The longest that a running stream is held up for the calls that come before a cut."""
-PROBE_SECONDS = 10.0
 _LEAVE_SECONDS = 0.02  # for an engine to see that a leg has left its slot
 
 
@@ -128,34 +127,38 @@ class Strand:
         return None
 
     async def _probe(self, old: Incoming, probe: Probe) -> Probed | None:
-        """The old leg runs on meanwhile, unless the probe needs its place. None if it is not worth it, or fails."""
-        footing, dialect, transcript = self.footing, self.footing.dialect, self.transcript
+        """The old leg runs on meanwhile, unless the probe needs its place. None if it is not sent."""
+        footing = self.footing
         pays = footing.replica.payoff.pays("suppress", monotonic() - self._first_token, queues=True)
-        if not (pays and footing.probes.logprobs) or transcript.closes(old.ahead()):
+        if not (pays and footing.probes.allows_trials):
             return None
-        trial, probed = Trial(dialect, probe), None
         try:
+            self._check_in_time(old)
             async with asyncio.timeout(PLAN_SECONDS):
-                await dialect.locate()
-                written, tokens = await self.tally.measure(dialect, transcript.branch(probe), transcript.pieces)
-                asked = await footing.probes.count(dialect, probe.text) or guess(probe.text)
-                if not await self._fits(written, tokens + probe.max_tokens) or transcript.closes(old.ahead()):
-                    return None
-            order = dialect.resume(footing.prompt, written, probe.max_tokens)
-            assert order
-            if not dialect.shares_cache:
-                self._leave(old)
-                await asyncio.sleep(_LEAVE_SECONDS)
-            footing.probe_tokens += asked
-            async with asyncio.timeout(PROBE_SECONDS):
-                probed = await trial.run(order)
-            footing.probes.logprobs = bool(probed.logprobs or not probed.text)
-        except Refused as refusal:
-            footing.probes.logprobs = refusal.status not in (400, 422)
-        except (Broken, TimeoutError):
-            pass
-        footing.probe_tokens += trial.tokens
+                order, asked = await self._plan_probe(probe)
+            self._check_in_time(old)
+        except (_Declined, Broken, TimeoutError):
+            return None
+        if not footing.dialect.shares_cache:
+            self._leave(old)
+            await asyncio.sleep(_LEAVE_SECONDS)
+        trial = Trial(footing.dialect, probe)
+        probed = await trial.run(order)
+        footing.probe_tokens += asked + trial.tokens
+        if trial.unable:
+            footing.probes.stop_trials()
+            self.warning = "The engine refused a probe or gave no log-probabilities, so probes rest for a while."
         return probed
+
+    async def _plan_probe(self, probe: Probe) -> tuple[Order, int]:
+        """Its request, and the tokens of its words."""
+        footing, dialect = self.footing, self.footing.dialect
+        await dialect.locate()
+        written, tokens = await self.tally.measure(dialect, self.transcript.branch(probe), self.transcript.pieces)
+        await self._check_room(written, tokens + probe.max_tokens)  # or there would be none for an ending either
+        order = dialect.resume(footing.prompt, written, probe.max_tokens)
+        assert order
+        return order, await footing.probes.count(dialect, probe.text) or guess(probe.text)
 
     def _leave(self, old: Incoming) -> None:
         if old in self._open:
@@ -220,19 +223,19 @@ class Strand:
         injected = await footing.probes.count(dialect, steer.text) or guess(steer.text)
         pieces = transcript.pieces - transcript.holds(steer) + injected
         written, tokens = await self.tally.measure(dialect, written, pieces)
-        if dialect.limit is not None and tokens >= dialect.limit:
-            raise _Declined("limit")
-        if not await self._fits(written, tokens):
-            raise _Declined("window")
+        await self._check_room(written, tokens)
         order = self._resume(written, tokens)
         assert order
         return order, written, tokens, injected
 
-    async def _fits(self, written: Written, tokens: int) -> bool:
+    async def _check_room(self, written: Written, tokens: int) -> None:
         dialect = self.footing.dialect
+        if dialect.limit is not None and tokens >= dialect.limit:
+            raise _Declined("limit")
         window = await dialect.window()
         used = await self.tally.prompt(dialect, self.footing.prompt) + tokens
-        return room_to_resume(used, window, estimated=not written.ids)
+        if not room_to_resume(used, window, estimated=not written.ids):
+            raise _Declined("window")
 
     def _resume(self, written: Written, tokens: int) -> Order | None:
         dialect = self.footing.dialect

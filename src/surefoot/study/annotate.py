@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from surefoot.engines.http import is_rejection
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, is_rejection
 from surefoot.evaluate.progress import Progress
 from surefoot.records import journal
 from surefoot.run.tasks import together

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from surefoot.engines.base import Messages
-from surefoot.engines.http import Http, RefusedError, is_rejection, server_root
-from surefoot.errors import EngineError, SurefootError
+from surefoot.engines.http import Http, server_root
+from surefoot.errors import EngineError, RefusedError, SurefootError, is_rejection
 from surefoot.evaluate.progress import Progress
 from surefoot.grading.grader import answer_of
 from surefoot.study.store import Reply, Store, digest

@@ -2,51 +2,45 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from surefoot.detect.stacked import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience import combine
 from surefoot.experience.pool import Experience, Pool, credit_of, experience_of
-from surefoot.experience.table import Table
+from surefoot.experience.table import SERVED, Table
 from surefoot.experience.units import Unit
-from surefoot.presets import Steering
-from surefoot.records.lessons import Lessons
+from surefoot.presets import DEFAULT, PRESETS, Steering
 from surefoot.records.rows import Row, read_rows
 from surefoot.study.corpus import Check, Trace, units_of
 from surefoot.study.episodes import breaks_off, episodes, survey
 from surefoot.study.imports import rollout_of
-from surefoot.study.signs import SIGNS, signs
+from surefoot.study.signs import signs
 from surefoot.study.unjudged import outcome_of
 
-LABELLER = f"{SIGNS}, while serving"
 MOST_UNITS = 30_000
 """Of those learned so. The oldest give way."""
 MOST_REPLIES = 5_000
 """In one round. The rest are dropped, so that a busy proxy can't leave the learner behind."""
 
 
-class Learned(NamedTuple):
-    model: str
-    replies: int
-    added: int
-    units: int
-
-
 def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
     """The rechecks of a recorded reply that ran with a known chance.
 
-    Those before the first decision to act always run. The rest do only in a reply that was drawn to go unsteered.
+    Those before the first place where it may be cut always run. The rest are sure to only if it goes unsteered.
     """
     rollout, fields = rollout_of(reply, ""), reply.fields
     thinking, drawn = rollout.thinking, fields["status"] in ("control", "shadow")
     acts_at, familiar = _decided(thinking, fields["decisions"])
-    sentences, onsets, first_answer = survey(thinking, detector)
+    sentences, onsets, first_answer, readings = survey(thinking, detector)
+    if doubts := PRESETS[DEFAULT].doubts:  # an unsteered reply doesn't show what a probe would have found
+        acts_at = min([acts_at, *(each.start for each, reading in readings if reading.answered >= doubts.answered)])
+    if "prompt" in fields:
+        rollout.problem = str(fields["prompt"])
     checks = [
         Check(
             each.onsets, each.end, outcome_of(signs(thinking, each), None, breaks_off(each, sentences, rollout.finish))
@@ -54,7 +48,7 @@ def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
         for each in episodes(sentences, onsets)
     ]
     named = {name: getattr(rollout, name) for name in ("id", "problem_id", "model", "dataset", "problem", "thinking")}
-    for unit in units_of([Trace(**named, labeller=LABELLER, rechecks=checks, first_answer=first_answer)]):
+    for unit in units_of([Trace(**named, labeller=SERVED, rechecks=checks, first_answer=first_answer)]):
         skippable = unit.position >= acts_at
         # The signs know only English mathematics, and would call every other check unnecessary.
         if unit.position in familiar and (drawn or not skippable):
@@ -78,29 +72,29 @@ def _decided(thinking: str, decisions: list[dict[str, Any]]) -> tuple[int, set[i
 def grown(pool: Pool, units: Iterable[Unit]) -> Pool:
     old = experience_of(pool).table
     table, _ = combine.distinct(combine.joined([old, Table.of(units, old.window, keep_text=False)]))
-    learned = np.array(table.labellers) == LABELLER
+    learned = table.served
     newer = learned[::-1].cumsum()[::-1]
     table = combine.trimmed(table.only(~learned | (newer <= MOST_UNITS)))
     return Pool(Experience(table, "The pool"), credit_of(pool))
 
 
-def learn(lessons: Lessons, batch: Path) -> Iterator[Learned]:
-    """Add a batch of replies to the pools. Doing so twice adds nothing more."""
-    units: dict[str, dict[str, Unit]] = defaultdict(dict)
-    replies: dict[str, int] = defaultdict(int)
-    seeds = {}
-    for reply in islice(read_rows(batch, lambda _: None), MOST_REPLIES):  # a line may have been cut short by a kill
-        try:
-            model, files = reply.fields["model"], reply.fields["files"]
-            detector = Steering.of(detector=files["detector"]).detector
-            units[model] |= {unit.id: unit for unit in units_in(reply, detector)}
-        except (SurefootError, LookupError, TypeError):
-            continue
-        replies[model] += 1
-        seeds[model] = files["pool"]
-    for model, own in units.items():
-        if own:
-            file = lessons.pool(model)
-            pool = grown(Pool.load(file) if file.exists() else Steering.of(pool=seeds[model]).pool, own.values())
-            pool.save(file)
-            yield Learned(model, replies[model], len(own), len(pool))
+def replies_in(batch: Path) -> dict[str, list[Row]]:
+    """By model. A line may have been cut short by a kill."""
+    replies = defaultdict(list)
+    for reply in islice(read_rows(batch, lambda _: None), MOST_REPLIES):
+        if "files" in reply.fields:
+            replies[reply.fields["model"]].append(reply)
+    return replies
+
+
+def learn(file: Path, replies: list[Row]) -> dict[str, int]:
+    """Add one model's replies to its pool. Doing so twice adds nothing more. Returns counts for the log."""
+    given = Steering.of(**replies[-1].fields["files"])
+    units: dict[str, Unit] = {}
+    for reply in replies:
+        with suppress(SurefootError):  # text that is no Unicode
+            units |= {unit.id: unit for unit in units_in(reply, given.detector)}
+    pool = Pool.load(file) if file.exists() else given.pool
+    if units:
+        (pool := grown(pool, units.values())).save(file)
+    return {"replies": len(replies), "added": len(units), "units": len(pool)}
