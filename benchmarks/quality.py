@@ -18,6 +18,7 @@ from scipy.stats import rankdata
 
 from surefoot import Decision, Pool, replay
 from surefoot.control.baselines import EndBlindly
+from surefoot.control.probing import Prober
 from surefoot.experience.estimators import MarkedRegression, Regression
 from surefoot.presets import Steering
 from surefoot.run.replay import shadow_events
@@ -70,8 +71,11 @@ def score_presets(trace, pool, detector) -> dict:
     parts, found = losses.remembering(detector, MarkedRegression(pool)), {}
     for name in PRESETS:
         steering = replace(Steering.of(name), pool=pool)
+        prober = Prober(
+            Steering.of().preset.doubts, steering.policy().tau
+        )  # which a risk goes without, and this is why
         found[name] = losses.acts(trace, parts, steering.policy())
-        found[f"{name}, if every probe were sure"] = losses.acts(trace, parts, steering.policy(), steering.prober())
+        found[f"{name}, if every probe were sure"] = losses.acts(trace, parts, steering.policy(), prober)
     found["always-end"] = losses.acts(trace, parts, EndBlindly(""))
     return {name: losses.outcome(trace, decisions) for name, decisions in found.items()}
 
@@ -151,7 +155,8 @@ def each_model_left_out(traces) -> dict:
                 row = {"group": (trace.model, trace.dataset), "necessary": unit.necessary, "p": p}
                 rows[trace.problem_id].append(row)
                 every[trace.problem_id].append(row)
-        results[model] = {"necessary": necessary, "auc_within": with_interval(lambda sample: within(sample, "p"), rows)}
+        area = within([row for each in rows.values() for row in each], "p")
+        results[model] = {"problems": len(rows), "necessary": necessary, "auc_within": area}
     return results | {"all": with_interval(lambda sample: within(sample, "p"), every)}
 
 

@@ -20,8 +20,8 @@ OUTPUTS = {
     "off": TEXTS[""],
     "default": f"<think>\n{SOLUTION}{RECHECK} {CLOSING}\n</think>\n\n{ANSWER}",
     "paper": f"<think>\n{SOLUTION}{RECHECK} {SIGNAL}{AFTER_SIGNAL}\n</think>\n\n{ANSWER}",
-    "signalled": f"<think>\n{SOLUTION}{RECHECK} {ONWARD}{AFTER_SIGNAL}\n</think>\n\n{ANSWER}",
 }
+SIGNALLED = OUTPUTS["paper"].replace(SIGNAL, ONWARD)
 
 
 class Toy:
@@ -98,7 +98,7 @@ def test_channels_an_opened_thought_and_characters_that_span_tokens():
     ],
 )
 def test_what_holds_an_injection_back(options, expected):
-    assert generate(pilot(**options).next) == OUTPUTS[expected]
+    assert generate(pilot(**options).next) == (OUTPUTS | {"signalled": SIGNALLED})[expected]
 
 
 def test_a_forced_token_that_is_not_taken_ends_the_injection():

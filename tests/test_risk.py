@@ -106,9 +106,10 @@ def test_tau_is_a_floor_under_a_risk():
     assert Steering.of(risk=0.05, tau=0.1).policy().tau == Steering.of("careful").policy().tau > 0.9
 
 
-def test_the_signal_is_under_the_risk_too():
+def test_the_signal_is_under_the_risk_too_and_there_are_no_probes():
     steering = Steering.of("careful")
-    assert steering.policy(tools=True).tau == steering.policy().otherwise.tau == steering.prober()._tau > 0.9
+    assert steering.policy(tools=True).tau == steering.policy().otherwise.tau > 0.9
+    assert steering.prober() is Steering.of(risk=0.3).prober() is None is not Steering.of().prober()
 
 
 @pytest.mark.parametrize(

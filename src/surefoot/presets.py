@@ -82,9 +82,9 @@ PRESETS = {
         Preset(name="paper", estimator=Vote),
         _DEFAULT_1,
         _DEFAULT_2,
-        replace(_DEFAULT_2, name="careful", tau=0.0, risk=0.05),
-        replace(_DEFAULT_2, name="balanced", tau=0.0, risk=0.15),
-        replace(_DEFAULT_2, name="eager", tau=0.0, risk=0.3),
+        replace(_DEFAULT_2, name="careful", doubts=None, tau=0.0, risk=0.05),
+        replace(_DEFAULT_2, name="balanced", doubts=None, tau=0.0, risk=0.15),
+        replace(_DEFAULT_2, name="eager", doubts=None, tau=0.0, risk=0.3),
     )
 }
 DEFAULT = "default-2"
@@ -166,7 +166,9 @@ class Steering:
 
     def prober(self) -> Prober | None:
         """For one request without tools, whose driver can generate a side branch."""
-        return Prober(self.preset.doubts, self.policy().tau) if self.preset.doubts else None
+        if self.preset.doubts is None or self.risk is not None:  # a pool doesn't know what probes would lose
+            return None
+        return Prober(self.preset.doubts, self.policy().tau)
 
 
 def check_risk(risk: float | None) -> None:

@@ -36,7 +36,7 @@ class Health:
     risks: dict[str, float | None]
     """The threshold of each preset that goes by a risk. None if the pool has too few problems to bound it."""
     default_risk: float
-    """The bound at the default's τ."""
+    """The bound at the default's τ, if it made no probes."""
     warnings: list[str]
 
 
