@@ -4,6 +4,7 @@ import asyncio
 import re
 from pathlib import Path
 
+import pytest
 from parts import OUTPUT, RECHECK, tokens, units
 from scripted import Scripted
 
@@ -47,13 +48,16 @@ def test_every_public_name_is_documented():
     assert [name for name in surefoot.__all__ if not re.search(rf"[`.]{name}\b", PAGE)] == []
 
 
-def test_the_published_savings_are_those_of_the_stored_run():
+@pytest.mark.parametrize(
+    ("run", "heading"), [("live-test", "## Live saving"), ("live-tune", "### The development set")]
+)
+def test_the_published_savings_are_those_of_the_stored_run(run, heading):
     root = Path(__file__).parents[1]
     results, readme = ((root / name).read_text("utf-8").replace("*", "") for name in ("docs/results.md", "README.md"))
-    for name, figures in Summary.of(root / "benchmarks" / "results" / "live-tune").methods.items():
-        row = next(line for line in results.splitlines() if line.startswith(f"| `{name}`"))
+    for name, figures in Summary.of(root / "benchmarks" / "results" / run).methods.items():
+        row = next(line for line in results.partition(heading)[2].splitlines() if line.startswith(f"| `{name}`"))
         assert f"| {figures.right} |" in row and f"| {figures.tokens:,.0f} |" in row
         if pair := figures.against_base:
             low, high = (f"{100 * end:+.0f}" for end in pair.tokens_interval)
             change = f"{pair.tokens_change:+.0%} ({low} to {high})".replace("-", "−")
-            assert change in row and (name != "default" or change in readme)
+            assert change in row and (run != "live-test" or f"| {figures.right} | {change} |" in readme)
