@@ -132,7 +132,7 @@ async def test_replies_stop_piling_up_if_nothing_takes_them(seed, monkeypatch):
     async with serving(upstream_of(), control=1.0, **seed) as proxy:
         await proxy.ask()
         await proxy.ask()
-        await proxy.logged("record_failed")
+        await proxy.logged("learning_failed")
     assert proxy.proxy.settings.lessons.waiting.read_text().count("\n") == 1
 
 

@@ -24,7 +24,11 @@ from surefoot.serve.settings import EXPLORED, Settings
 @setting("workers", "Processes that share the port.", default=Settings.workers)
 @setting("shadow", "Change nothing, and estimate what steering would save.", is_flag=True)
 @setting("control", "The share of requests to leave unsteered, so that the saving is measured. With --learn, 0.05.")
-@setting("learn", "Keep learning from the replies, into a pool for each model in this folder.", metavar="DIR")
+@setting(
+    "learn",
+    "Keep learning from the replies, into a pool for each model in this folder. Their text waits there.",
+    metavar="DIR",
+)
 @setting("record", "Append the text of prompts and replies to this file, which replay reads.", metavar="FILE")
 @setting("timeout", "Seconds of silence after which an upstream or a client is given up.", default=Settings.timeout)
 @setting("drain", "Seconds that open requests get after SIGTERM.", default=Settings.drain)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,19 +96,19 @@ class Journal:
     def __init__(self, settings: Settings, on_drop: Callable[[str], None], log: int = 2) -> None:
         self._on_drop, self._last_loss = on_drop, ""
         self._log = _Writer(lambda line: _write_all(log, line), lambda _: on_drop("log"))
-        self._record = self._appender(settings.record)
-        self._lessons = self._appender(settings.lessons.waiting if settings.lessons else None, MOST_WAITING)
+        self._record = self._appender("record", settings.record)
+        self._lessons = self._appender("learning", settings.lessons.waiting if settings.lessons else None, MOST_WAITING)
         self._unsteered_share = 1.0 if settings.shadow else settings.control
 
-    def _appender(self, file: str | Path | None, most: float = math.inf) -> _Writer | None:
+    def _appender(self, what: str, file: str | Path | None, most: float = math.inf) -> _Writer | None:
         path = file and str(Path(file).expanduser().absolute())
-        return _Writer(lambda line: append(path, line, most), self._lost) if path else None
+        return _Writer(lambda line: append(path, line, most), partial(self._lost, what)) if path else None
 
-    def _lost(self, why: str) -> None:
-        self._on_drop("record")
+    def _lost(self, what: str, why: str) -> None:
+        self._on_drop(what)
         if why != self._last_loss:
             self._last_loss = why
-            self.log("record_failed", error=why)
+            self.log(f"{what}_failed", error=why)
 
     def log(self, event: str, **fields: Any) -> None:
         self._log.add(log_line(event, **fields))
