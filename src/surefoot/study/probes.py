@@ -4,7 +4,7 @@ import math
 from contextlib import aclosing
 from typing import NamedTuple
 
-from surefoot.control.exits import DEER_PROBE
+from surefoot.control.probing import ANSWER_PROBE
 from surefoot.engines.base import Engine, Piece, Sampling
 from surefoot.errors import EngineError
 from surefoot.evaluate.progress import Progress
@@ -15,7 +15,6 @@ from surefoot.study.store import Reply, Store, digest
 from surefoot.text.boxes import closing_brace
 from surefoot.text.thinking import HARMONY, TAGS, left_open
 
-_PROBE = DEER_PROBE + "{"
 _SAMPLING = Sampling(max_tokens=24, temperature=0, logprobs=True)
 
 
@@ -38,9 +37,9 @@ async def trials(
     # From the last place back, so that each prompt is a prefix of what the engine has just read or written.
     for place in sorted(places, reverse=True):
         thought = rollout.thinking[:place]
-        key = digest("probe", engine.model, rollout.messages or rollout.problem, thought, _PROBE)
+        key = digest("probe", engine.model, rollout.messages or rollout.problem, thought, ANSWER_PROBE)
         reply = store.replies.get(key)
-        if reply is None and (reply := await _ask(key, prompt + thought + _PROBE, engine, slot)):
+        if reply is None and (reply := await _ask(key, prompt + thought + ANSWER_PROBE, engine, slot)):
             progress.count(store.add_reply(reply).written)
         if reply and (answer := reply.text[: closing_brace(reply.text, depth=1) or 0].strip()):
             found[place] = Trial(answer, reply.confidence)
