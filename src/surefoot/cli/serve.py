@@ -1,7 +1,6 @@
 """surefoot serve"""
 
 import os
-from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -41,7 +40,6 @@ def command(ctx: click.Context, /, upstream: tuple[str, ...], more: tuple[str, .
     A client's key is passed upstream. If SUREFOOT_SERVE_KEY is set, clients must give that one, and upstreams get
     SUREFOOT_API_KEY. Logs go to standard error as JSON Lines.
     """
-    from surefoot.cli.learner import learning
     from surefoot.serve.workers import serve
 
     if more and ctx.get_parameter_source("upstream") is not click.core.ParameterSource.COMMANDLINE:
@@ -57,5 +55,10 @@ def command(ctx: click.Context, /, upstream: tuple[str, ...], more: tuple[str, .
         upstream_key=os.environ.get("SUREFOOT_API_KEY") or None,
         **given,
     )
-    with learning(settings.lessons) if settings.lessons else nullcontext():
+    if settings.lessons is None:
+        serve(settings)
+        return
+    from surefoot.cli.learner import learning
+
+    with learning(settings.lessons):
         serve(settings)

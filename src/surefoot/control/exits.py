@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from surefoot.control.events import Probe, Probed
 from surefoot.control.protocols import Exit, Looking, Reading
-from surefoot.text.boxes import closing_brace
+from surefoot.text.boxes import closing_brace, rest_of_box
 
 DEER_TRIGGER, DEER_PROBE = "Wait", "\n**Final Answer**\n\\boxed"
 """From Yang et al., "Dynamic Early Exit in Reasoning Models" (arXiv 2504.15895)."""
@@ -110,7 +110,7 @@ class Dynasor(Rule):
         probed = yield Probe(keep, DYNASOR_PROBE, PROBE_TOKENS, temperature=0.6)
         if probed is None:
             return None
-        answer = probed.text[: closing_brace(probed.text, depth=1) or 0].strip()
+        answer = rest_of_box(probed.text)
         sure = bool(answer) and not any(word in probed.text.lower() for word in DYNASOR_UNSURE)
         if not sure or (answers and answer != answers[-1] and not (yield partial(self.same, answers[-1], answer))):
             answers.clear()

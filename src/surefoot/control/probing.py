@@ -8,7 +8,7 @@ from typing import Any
 from surefoot.control.events import Probe, Probed
 from surefoot.control.exits import DEER_PROBE, PROBE_TOKENS, Trial
 from surefoot.control.protocols import Estimate, Reading, Work
-from surefoot.text.boxes import closing_brace
+from surefoot.text.boxes import closing_brace, rest_of_box
 
 ANSWER_PROBE = DEER_PROBE + "{"
 
@@ -54,7 +54,7 @@ def _closed(text: str) -> bool:
 
 
 def _confidence(probed: Probed) -> float:
-    if not (probed.logprobs and probed.text[: closing_brace(probed.text, depth=1) or 0].strip()):
+    if not (probed.logprobs and rest_of_box(probed.text)):
         return 0.0
     # The token that closes the box tells mostly of the spacing after it.
     return math.exp(min(probed.logprobs[:-1] or probed.logprobs))

@@ -50,11 +50,10 @@ class Plan:
 
 async def evaluate(plan: Plan, progress: Progress) -> int:
     """Returns how many rollouts failed."""
-    steerings = {each.files: Steering.of(each.files, None, plan.pool, plan.detector) for each in plan.methods}
-    for method in plan.methods:
-        Steering.of(
-            method.files, None, plan.pool, plan.detector, method.parameters.get("risk")
-        )  # or it can't be bounded
+    steerings = {  # with each method's risk, so that one which the pool can't bound is refused at once
+        each.files: Steering.of(each.files, None, plan.pool, plan.detector, each.parameters.get("risk"))
+        for each in plan.methods
+    }
     async with AsyncExitStack() as stack:
         grader = stack.enter_context(Grader(_GRADERS))
         store = stack.enter_context(open_store(plan.out))

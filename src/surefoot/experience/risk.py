@@ -1,8 +1,8 @@
 """How many of the checks that would have found a mistake a threshold loses, and the threshold for a chosen risk.
 
 This is conformal risk control (Angelopoulos et al., ICLR 2024), on cross-validated estimates.
-Checks of one problem are far from independent,
-so the problem is the unit: its loss is the share of its necessary checks that are skipped or come after an ending.
+Checks of one problem are far from independent, so the problem is the unit: its loss is the share of its necessary
+checks that are skipped or come after an ending.
 """
 
 import math

@@ -12,7 +12,7 @@ from surefoot.evaluate.rollout import INSTRUCTION, messages_for
 from surefoot.run.loop import room_to_resume
 from surefoot.study.corpus import Rollout
 from surefoot.study.store import Reply, Store, digest
-from surefoot.text.boxes import closing_brace
+from surefoot.text.boxes import closing_brace, rest_of_box
 from surefoot.text.thinking import HARMONY, TAGS, left_open
 
 _SAMPLING = Sampling(max_tokens=24, temperature=0, logprobs=True)
@@ -41,7 +41,7 @@ async def trials(
         reply = store.replies.get(key)
         if reply is None and (reply := await _ask(key, prompt + thought + ANSWER_PROBE, engine, slot)):
             progress.count(store.add_reply(reply).written)
-        if reply and (answer := reply.text[: closing_brace(reply.text, depth=1) or 0].strip()):
+        if reply and (answer := rest_of_box(reply.text)):
             found[place] = Trial(answer, reply.confidence)
     return found
 

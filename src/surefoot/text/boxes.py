@@ -16,6 +16,11 @@ def closing_brace(text: str, start: int = 0, depth: int = 0) -> int | None:
     return None
 
 
+def rest_of_box(text: str) -> str:
+    """What `text` puts into a box that was opened just before it. Nothing, if it never closes it."""
+    return text[: closing_brace(text, depth=1) or 0].strip()
+
+
 def last_box(text: str) -> str | None:
     """The content of the last box that has any. One that never closes is no answer, and voids those before it."""
     for box in reversed(list(_BOX.finditer(text))):
