@@ -10,7 +10,8 @@ from surefoot import __version__
 from surefoot.errors import SurefootError
 from surefoot.evaluate.benchmarks import Chosen
 from surefoot.evaluate.methods import Method
-from surefoot.records import journal
+from surefoot.records import atomic, journal
+from surefoot.records.locks import holding
 from surefoot.records.runs import Benchmark, Folder, Manifest, Rollout
 
 _ADVICE = "Use the settings that it had, or another --out."
@@ -24,6 +25,7 @@ class Store:
             raise SurefootError(
                 f"{folder.path} has files with the names of a run's, but no run.json: use another --out."
             )
+        (folder.path / "branches").mkdir(0o700, exist_ok=True)
         self.done = {(each.benchmark, each.id, each.sample, each.method) for _, each in folder.rollouts(repair=True)}
         """As the run began."""
         if not (self.done or any((folder.path / "branches").iterdir())):
@@ -36,7 +38,8 @@ class Store:
         manifest = self.manifest
         if manifest is None:
             manifest = Manifest(surefoot=__version__, settings=settings)
-            self.folder.problems_file.unlink(missing_ok=True)
+            if self.folder.problems_file.exists():
+                atomic.write(self.folder.problems_file, b"")
         self._compare(manifest.settings, settings, "")
         for name, described in methods.items():
             self._compare(manifest.methods.setdefault(name, described), described, f"{name}'s ")
@@ -88,23 +91,17 @@ def require_same(old: dict[str, Any], new: dict[str, Any], lead: str, whose: str
 
 
 @contextmanager
-def locked(path: Path, rival: str, mode: int = 0o777) -> Iterator[None]:
+def locked(path: Path, rival: str, mode: int = 0o700) -> Iterator[None]:
     """Make a folder, and keep other writers out of it."""
-    from filelock import FileLock, Timeout
-
     try:
         path.mkdir(mode, parents=True, exist_ok=True)
-        lock = FileLock(path / ".lock", timeout=0).acquire()
-    except Timeout as error:
-        raise SurefootError(f"Another {rival} is writing to {path}.") from error
     except OSError as error:
         raise SurefootError(f"Can't write to {path}: {error.strerror}.") from error
-    with lock:
+    with holding(path / ".surefoot.lock", path, rival):
         yield
 
 
 @contextmanager
 def open_store(path: Path) -> Iterator[Store]:
     with locked(path, "evaluation"):
-        (path / "branches").mkdir(exist_ok=True)
         yield Store(Folder(path))

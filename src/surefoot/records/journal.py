@@ -47,6 +47,7 @@ def lines(values: Iterable[object]) -> bytes:
 
 def _write(path: Path, data: bytes) -> None:
     try:
+        path.touch(0o600)
         with path.open("ab", buffering=0) as file:
             size, rest = file.tell(), memoryview(data)
             try:
