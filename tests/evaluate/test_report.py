@@ -39,6 +39,11 @@ def test_the_change_is_of_summed_tokens_and_flips_are_counted_each_way():
     assert found.accuracy_change == pytest.approx(1 / 3) and statistics.compare(pairs[:1]).tokens_interval is None
 
 
+def test_tokens_have_no_interval_on_too_few_problems():
+    pairs = [pair(n, (1000, 500 + 50 * n)) for n in range(10)]
+    assert statistics.compare(pairs).tokens_interval and statistics.compare(pairs[:9] * 16).tokens_interval is None
+
+
 def test_samples_of_one_problem_do_not_narrow_the_interval():
     pairs = [pair(n, (1000, 500 + 50 * n), (True, n % 3 > 0)) for n in range(12)]
     once, often = statistics.compare(pairs), statistics.compare(pairs * 16)
@@ -117,7 +122,13 @@ async def test_every_form_has_the_same_figures_and_names_stay_text(out):
     row = next(row for row in csv.DictReader(io.StringIO(printed["csv"])) if row["method"] == "default")
     assert (row["benchmark"], float(row["tokens"]), row["lost"]) == ("'=cmd|<b>", default["tokens"], "1")
     assert (out / "report.csv").read_text() == printed["csv"]
+    assert (out / "report.md").read_text("utf-8") == printed["markdown"]
     assert (out / "rollouts.csv").read_text().count("\n") == 1 + 21
+
+
+@pytest.mark.parametrize("form", ["markdown", "text"])
+async def test_what_is_piped_is_utf_8_whatever_the_code_page(out, form):
+    assert "−" in (await surefoot("report", out, "--format", form, PYTHONIOENCODING="cp1252"))[1]
 
 
 async def test_a_folder_with_no_run_is_refused(tmp_path):

@@ -39,7 +39,8 @@ def surefoot() -> None:
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            data = stream is sys.stdout and not stream.isatty()
+            stream.reconfigure(encoding="utf-8" if data else None, errors="backslashreplace")
     try:
         sys.exit(surefoot.main(prog_name="surefoot", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

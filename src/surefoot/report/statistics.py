@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from surefoot.report.scores import Score
 
 DRAWS = 10_000
+FEWEST = 10
+"""Problems, below which a bootstrap's interval for tokens would be far too narrow."""
 _TAIL = 0.025
 _FEW_CHANGED = 10  # problems
 _MEANS = ("tokens", "thinking_tokens", "injected_tokens", "discarded_tokens", "probe_tokens", "seconds")
@@ -33,7 +35,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Paired:
-    """Against base. The intervals are 95%, and there are none for one problem."""
+    """Against base. The intervals are 95%, and there are none for too few problems."""
 
     n: int
     accuracy_change: float
@@ -106,7 +108,7 @@ def compare(pairs: Sequence[tuple[Score, Score]]) -> Paired:
         # highest share of problems that could flip, and still show none among so many.
         unseen = 1 - _TAIL ** (1 / len(sums)) if np.count_nonzero(sums[:, 1]) < _FEW_CHANGED else 0
         accuracy_interval = max(min(low, accuracy - unseen), -1.0), min(max(high, accuracy + unseen), 1.0)
-        tokens_interval = least, most
+        tokens_interval = (least, most) if len(sums) >= FEWEST else None
     flips = [other.right for base, other in pairs if base.right != other.right]
     return Paired(len(pairs), accuracy, accuracy_interval, tokens, tokens_interval, sum(flips), len(flips) - sum(flips))
 

@@ -8,10 +8,9 @@ from typing import Any
 from surefoot.errors import SurefootError
 from surefoot.records.runs import BASE, Folder, Manifest
 from surefoot.report.scores import Score, score
-from surefoot.report.statistics import Figures, figures
+from surefoot.report.statistics import FEWEST, Figures, figures
 
 VERSION = 1
-_FEW = 10  # problems
 
 
 @dataclass(frozen=True)
@@ -94,8 +93,8 @@ def _notes(
         )
     if len({each.n for each in methods.values()}) > 1:
         notes.append("The methods have different numbers of rollouts: compare their changes, which are paired.")
-    if methods and min(each.problems for each in methods.values()) < _FEW:
-        notes.append(f"On fewer than {_FEW} problems, a bootstrap's intervals are too narrow.")
+    if methods and min(each.problems for each in methods.values()) < FEWEST:
+        notes.append(f"On fewer than {FEWEST} problems, a change in tokens has no interval.")
     flags = Counter(name for each in scores for name in ("retried", "warned", "estimated") if getattr(each, name))
     flags["failed"] = sum(each.grader_errors for each in methods.values())
     for name, what in {

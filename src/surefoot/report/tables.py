@@ -113,7 +113,8 @@ def as_markdown(summary: Summary) -> str:
 
 def markdown_of(title: str, made: list[Table], notes: list[str]) -> str:
     def plain(text: str) -> str:
-        return re.sub(r"[\\|<>\[\]*_&]", r"\\\g<0>", " ".join(text.split()))
+        printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in " ".join(text.split()))
+        return re.sub(r"[\\|<>\[\]*_&]", r"\\\g<0>", printable)
 
     lines = [plain(title)]
     for table in made:
