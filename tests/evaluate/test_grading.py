@@ -96,8 +96,23 @@ async def test_the_command_gives_the_same_verdicts_in_order_with_any_number_of_w
     rows = [json.dumps({"ID": n, "Response": case[0], "answer": case[1]}) for n, case in enumerate(CASES)]
     for workers in (1, 3):
         code, out, err = await surefoot("grade", "-", "--json", "--workers", workers, stdin="\r\n".join(rows))
-        assert code == 0 and "give --opened" in err
+        assert code == 0 and not err
         assert list(map(json.loads, out.splitlines())) == [{"id": n, "verdict": c[2]} for n, c in enumerate(CASES)]
+
+
+@pytest.mark.parametrize(
+    ("others", "flags", "verdict"),
+    [
+        ([r"So.</think>\boxed{7}"] * 2, (), "no_answer"),
+        ([r"So.</think>\boxed{7}"] * 2, ("--no-opened",), "correct"),
+        ([r"<think>So.</think>\boxed{7}"] * 2, (), "correct"),
+        ([r"So.</think>\boxed{7}"] + [r"\boxed{7}"] * 20, (), "correct"),
+    ],
+)
+async def test_the_other_responses_tell_whether_one_with_no_tags_is_an_open_thought(others, flags, verdict):
+    rows = [{"response": response, "answer": 7} for response in (r"Maybe \boxed{7}. Wait", *others)]
+    _, out, _ = await surefoot("grade", "-", "--json", "--workers", 1, *flags, stdin=json.dumps(rows))
+    assert [json.loads(line)["verdict"] for line in out.splitlines()] == [verdict] + ["correct"] * len(others)
 
 
 async def test_a_thought_that_the_template_opened_must_close_too():

@@ -19,6 +19,7 @@ from surefoot.records.tables import read_table
 
 _RESPONSE = ("response", "output", "completion", "generation", "prediction", "modeloutput", "text")
 _AHEAD = 256  # rows
+_STRAY = 0.1  # the share of responses below which closing tags are taken for strays
 
 
 @click.command("grade")
@@ -28,12 +29,15 @@ _AHEAD = 256  # rows
     "--timeout", type=click.FloatRange(0.001, 3600), default=SECONDS, show_default=True, help="Seconds for one answer."
 )
 @click.option(
-    "--opened", is_flag=True, help="The chat template opens the thinking, so a response with no tags never closed it."
+    "--opened/--no-opened",
+    default=None,
+    help="Whether the chat template opens the thinking, so that a response with no tags never closed it. By default "
+    "the file's other responses tell.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.pass_context
 def command(
-    ctx: click.Context, /, file: Path, workers: int | None, timeout: float, opened: bool, as_json: bool
+    ctx: click.Context, /, file: Path, workers: int | None, timeout: float, opened: bool | None, as_json: bool
 ) -> None:
     """Grade responses against reference answers, with Math-Verify.
 
@@ -42,17 +46,27 @@ def command(
     """
     skip, verdicts = Complaints(), Counter[str]()
     tags = Counter[tuple[bool, bool]]()
-    pending: deque[tuple[Any, Future[Grade]]] = deque()
+    pending: deque[tuple[Any, Future[Grade], bool]] = deque()
+    held: deque[tuple[Any, Grade, bool]] = deque()  # from the first verdict that depends on the rest of the file
 
     def print_all_but(most: int) -> None:
         while len(pending) > most or (pending and pending[0][1].done()):
-            name, future = pending.popleft()
-            verdict, given = future.result()
+            name, future, bare = pending.popleft()
+            held.append((name, future.result(), bare))
+        while held and not (held[0][2] and opened is None):
+            name, grade, bare = held.popleft()
+            verdict, given = Grade("no_answer") if bare and opened else grade
             verdicts[verdict] += 1
             if as_json:
                 click.echo(json.dumps({"id": name, "verdict": verdict}, default=str))
             else:
                 show(f"{verdict:<12}  {name}  {' '.join(given.split())[:80]}".rstrip())
+
+    def print_the_rest() -> None:
+        nonlocal opened
+        if opened is None and (opened := _opened_by_template(tags)) and tags[False, False]:
+            notify(f"{tags[False, False]:,} responses never close a thought, as the others do, so they have no answer.")
+        print_all_but(0)
 
     with Grader(workers or min(os.cpu_count() or 1, 8), timeout) as grader:
         try:
@@ -61,24 +75,27 @@ def command(
                     response, cut = _response(row), first_of(row, ("finishreason", "finish")) == "length"
                     tags["<think>" in response, "</think>" in response] += not cut
                     answer = answer_of(response, opened or cut)
-                    pending.append((id_of(row), grader.grade(answer, reference_of(row), complete=not cut)))
+                    bare = answer != answer_of(response, True)
+                    pending.append((id_of(row), grader.grade(answer, reference_of(row), complete=not cut), bare))
                 except SurefootError as error:
                     skip(error)
                 print_all_but(_AHEAD)
         except SurefootError:
-            print_all_but(0)
+            print_the_rest()
             raise
-        print_all_but(0)
+        print_the_rest()
     if not (verdicts or skip.count):
         raise SurefootError(f"{'Standard input' if str(file) == '-' else file} holds no responses.")
-    if tags[False, True] and tags[False, False] and not opened:
-        notify(
-            "Some responses have only a closing tag, and some none. If those never closed their thought, give --opened."
-        )
     if verdicts and not as_json:
         counts = ", ".join(f"{verdicts[name]} {name.replace('_', ' ')}" for name in get_args(Verdict))
         show(f"{verdicts['correct'] / verdicts.total():.1%} of {verdicts.total()} right: {counts}.", bold=True)
     ctx.exit(skip.finish())
+
+
+def _opened_by_template(tags: Counter[tuple[bool, bool]]) -> bool:
+    """`tags` counts responses by whether they have an opening tag, and a closing one."""
+    closed = tags[False, True]
+    return closed > tags[True, True] + tags[True, False] and closed >= _STRAY * tags.total()
 
 
 def _response(row: Row) -> str:
