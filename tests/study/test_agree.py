@@ -25,6 +25,15 @@ def test_the_papers_table_4(tmp_path):
     assert "88.7%, κ 0.81" in shown.out and "374 (37.4%)" in shown.out and "1 rows have no label" in shown.err
 
 
+def test_labels_that_are_spelled_differently_get_no_kappa(tmp_path):
+    words, digits = (
+        write_rows(tmp_path / f"{labels[0]}.jsonl", [{"id": n, "label": each} for n, each in enumerate(labels)])
+        for labels in (("yes", "no"), (1, 0))
+    )
+    ran = run("agree", words, digits, "--json")
+    assert (ran.code, ran.out) == (1, "") and "no label in common" in ran.err
+
+
 def test_a_skipped_row_takes_no_label_from_another_column(tmp_path):
     (tmp_path / "a.csv").write_text("id,outcome,label\n1,x,y\n2,y,\n3,y,#N/A\n")
     other = write_rows(tmp_path / "b.jsonl", [{"id": n, "label": "y"} for n in (1, 2, 3)])

@@ -14,6 +14,7 @@ from surefoot.presets import SIGNAL
 from surefoot.records import archive
 from surefoot.study.corpus import read_corpus
 from surefoot.study.recipes import RECIPES, divide, paper_like
+from surefoot.study.signs import SIGNS
 from surefoot.study.training import train
 
 ROOT = Path(__file__).parents[2]
@@ -43,7 +44,24 @@ def test_labels_without_rethinks_or_answers_will_do_and_too_few_are_refused(tmp_
     write_rows(tmp_path / "labels.jsonl", [{"id": each["id"], "rechecks": each["rechecks"]} for each in labels])
     assert run("detector", "train", tmp_path, "--out", tmp_path / "d", "--json").json["recall"]["value"] == 1
     write_rows(tmp_path / "labels.jsonl", labels[:9])
-    assert "at least 10 problems" in run("detector", "train", tmp_path, "--out", tmp_path / "d").err
+    assert "at least 10 problems" in run("detector", "train", tmp_path, "--out", tmp_path / "e").err
+
+
+def test_a_detector_is_not_scored_on_a_detectors_own_onsets(tmp_path):
+    labels = rows_of(write_corpus(tmp_path, 40) / "labels.jsonl")
+    write_rows(tmp_path / "labels.jsonl", [each | {"labeller": SIGNS} for each in labels])
+    found = run("detector", "train", tmp_path, "--out", tmp_path / "d", "--json").json
+    assert (found["problems"], found["f1"]["value"]) == (0, None) and onsets(tmp_path / "d")
+    assert "by a judge" in run("detector", "score", tmp_path).err
+    write_rows(tmp_path / "labels.jsonl", [each | {"labeller": SIGNS} for each in labels[5:]] + labels[:5])
+    assert run("detector", "score", tmp_path, "--json").json["problems"] == 5
+
+
+def test_a_file_with_the_name_of_the_checkpoint_is_left_alone(folder, encoder, tmp_path):
+    (mine := tmp_path / "d.checkpoint").write_text("mine")
+    words = ("detector", "train", folder, "--out", tmp_path / "d", "--overwrite")
+    assert "is not surefoot's checkpoint" in run(*words, "--recipe", "roberta", "--encoder", encoder).err
+    assert run(*words).code == 0 and mine.read_text() == "mine"
 
 
 def test_the_score_counts_misses_and_false_alarms(tmp_path):
@@ -93,6 +111,8 @@ def test_training_that_is_stopped_goes_on_to_the_same_weights(folder, encoder, t
     monkeypatch.setattr(finetune, "_save", save_and_stop)
     with pytest.raises(KeyboardInterrupt):
         train(traces, recipe, tmp_path / "checkpoint")
+    with pytest.raises(SurefootError, match="unfinished training on other data"):
+        train(traces, replace(recipe, seed=1), tmp_path / "checkpoint")
     train(traces, recipe, tmp_path / "checkpoint").detector.save(tmp_path / "resumed")
     assert saved[:6] == [1, 2, 3, 4, 5, 6]
     assert (tmp_path / "resumed").read_bytes() == (tmp_path / "unbroken").read_bytes()

@@ -1,5 +1,7 @@
 import json
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +17,7 @@ from surefoot.experience.pool import experience_of
 from surefoot.experience.table import Table
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.health import area, shortcomings
+from surefoot.study.pools import gather
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +45,7 @@ def test_adding_and_merging_give_the_pool_that_one_build_does(folder, tmp_path):
     labels = rows_of(folder / "labels.jsonl")
     first, second = part(folder, tmp_path / "a", labels[:200]), part(folder, tmp_path / "b", labels[150:])
     whole, grown, other, merged = (tmp_path / f"{name}.pool" for name in "wgom")
-    for source, out, *more in ((folder, whole), (first, grown), (second, other, "--no-text")):
+    for source, out, *more in ((folder, whole), (first, grown), (second, other)):
         assert run("pool", "build", source, "--out", out, *more).code == 0
     run("pool", "merge", grown, other, "--out", merged)
     run("pool", "build", second, "--out", grown, "--add")
@@ -52,10 +55,42 @@ def test_adding_and_merging_give_the_pool_that_one_build_does(folder, tmp_path):
     assert replay(text, pool=merged)[0].p_unnecessary == replay(text, pool=whole)[0].p_unnecessary
 
 
-def test_adding_brings_no_text_into_a_pool_that_has_none(folder, tmp_path):
-    for flag in ("--no-text", "--add"):
-        run("pool", "build", folder, "--out", tmp_path / "p", flag)
-    assert table_of(tmp_path / "p").texts is None
+def test_text_is_kept_only_when_asked_and_adding_removes_none(folder, tmp_path):
+    labels, out = rows_of(folder / "labels.jsonl"), tmp_path / "p"
+    first, second = part(folder, tmp_path / "a", labels[:100]), part(folder, tmp_path / "b", labels[100:120])
+    run("pool", "build", first, "--out", out)
+    assert table_of(out).texts is None
+    run("pool", "build", first, "--out", out, "--text", "--overwrite")
+    texts = table_of(out).texts
+    run("pool", "build", second, "--out", out, "--add")
+    assert all(map(any, texts)) and len(table_of(out)) > len(texts)
+    kept = list(filter(any, table_of(out).texts))
+    assert all(each in texts for each in kept) and len(kept) > len(texts) / 2
+    for name, *flags in (("plain",), ("worded", "--text")):
+        run("pool", "merge", out, "--out", tmp_path / name, *flags)
+        assert bool(table_of(tmp_path / name).texts) == bool(flags)
+    run("pool", "build", second, "--out", out, "--add", "--no-text")
+    assert table_of(out).texts is None
+
+
+def test_of_two_additions_at_once_one_is_refused(folder, tmp_path, monkeypatch):
+    labels, out, link = rows_of(folder / "labels.jsonl"), tmp_path / "p", tmp_path / "link"
+    first, second = part(folder, tmp_path / "a", labels[:100]), part(folder, tmp_path / "b", labels[100:200])
+    link.symlink_to(out)
+    rivals = []
+
+    def gather_beside_a_rival(*given):
+        words = [sys.executable, "-m", "surefoot", "pool", "build", second, "--out", link, "--add"]
+        rivals.append(subprocess.run(words, capture_output=True, text=True, check=False))
+        return gather(*given)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("surefoot.cli.pool.gather", gather_beside_a_rival)
+        assert run("pool", "build", first, "--out", out, "--add").code == 0
+    assert rivals[0].returncode == 1 and "Another command is writing" in rivals[0].stderr
+    run("pool", "build", second, "--out", tmp_path / "other")
+    assert run("pool", "merge", tmp_path / "other", "--out", link, "--add").code == 0
+    assert {"t0", "t199"} <= {name.partition(":")[0] for name in table_of(out).ids} and link.is_symlink()
 
 
 def test_units_are_grouped_by_problem_even_without_its_text(folder):
@@ -72,7 +107,7 @@ def test_the_papers_size_and_balance(folder, tmp_path):
     )
     table = table_of(tmp_path / "p")
     assert (len(table), table.necessary.sum()) == (200, 60) and np.allclose(table.weights, 1)
-    assert "too few" in run("pool", "build", folder, "--out", tmp_path / "p", "--balance", "7:3", "--size", 9000).err
+    assert "too few" in run("pool", "build", folder, "--out", tmp_path / "q", "--balance", "7:3", "--size", 9000).err
     assert run("pool", "build", folder, "--out", tmp_path / "p", "--balance", "7").code == 2
 
 
@@ -131,10 +166,10 @@ def test_a_failed_build_replaces_nothing(folder, tmp_path):
     out, few = tmp_path / "p", part(folder, tmp_path / "few", rows_of(folder / "labels.jsonl")[:3])
     run("pool", "build", folder, "--out", out)
     before = out.read_bytes()
-    assert "needs at least" in run("pool", "build", few, "--out", out).err
+    assert "needs at least" in run("pool", "build", few, "--out", out, "--overwrite").err
     assert "can't be merged" in run("pool", "build", few, "--out", out, "--add", "--window", 100).err
-    assert "is no pool" in run("pool", "build", folder, "--out", few / "labels.jsonl").err
-    assert "is no detector" in run("detector", "train", folder, "--out", out).err
+    assert "not a surefoot pool" in run("pool", "build", folder, "--out", few / "labels.jsonl", "--add").err
+    assert run("pool", "build", folder, "--out", out, "--add", "--overwrite").code == 2
     assert out.read_bytes() == before and sorted(path.name for path in tmp_path.iterdir()) == ["few", "p"]
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
-from surefoot.cli import options
+from surefoot.cli import options, outputs
 from surefoot.cli.report import print_table
 from surefoot.cli.terminal import notify, show
 from surefoot.errors import SurefootError
 from surefoot.records import atomic
+from surefoot.records.outputs import claimed, require_free
 from surefoot.report.tables import Table
 from surefoot.study.agreement import UNITS, Agreement, blind_sheet, labels_in, read_labels, unit_of
 from surefoot.study.corpus import stream_corpus
@@ -31,8 +32,16 @@ _SOURCE = click.Path(path_type=Path, readable=False)
 @click.option("--size", type=click.IntRange(1, 100_000), default=100, show_default=True, help="Of the sample.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Of the sample.")
 @options.as_json
+@outputs.overwrite
 def command(
-    first: Path, second: Path | None, unit: str | None, export: Path | None, size: int, seed: int, as_json: bool
+    first: Path,
+    second: Path | None,
+    unit: str | None,
+    export: Path | None,
+    size: int,
+    seed: int,
+    as_json: bool,
+    overwrite: bool,
 ) -> None:
     """Compare two sets of labels: agreement, Cohen's κ and the confusion matrix.
 
@@ -42,10 +51,10 @@ def command(
     if bool(export) == bool(second):
         raise click.UsageError("Give either two sets of labels, or one folder and --export.")
     if export:
-        if export.exists():
-            raise SurefootError(f"{export} is there already, and may hold someone's labels: give another name.")
-        sheet, rows = blind_sheet(first, unit or "outcome", size, seed)
-        atomic.write(export, sheet)
+        with claimed(export, outputs.files_of([first]), overwrite):
+            sheet, rows = blind_sheet(first, unit or "outcome", size, seed)
+            require_free(export, overwrite)
+            atomic.write(export, sheet)
         show(
             f"Wrote {rows:,} rows. Fill in the column 'label', save it as CSV, and run: surefoot agree {export} {first}"
         )
@@ -60,8 +69,10 @@ def command(
     for path in {first, second} - labels.keys():
         labels[path] = labels_in(stream_corpus(path), unit or "outcome")
     found = Agreement.of(labels[first], labels[second])
-    if not any(found.first[name] and found.second[name] for name in found.first):
-        notify("Warning: the two have no label in common. Do they spell them alike?")
+    # A folder's labels have one spelling, and two labels in all may be plain disagreement.
+    free = not (first.is_dir() or second.is_dir()) and len(found.first) > 2
+    if free and not any(found.first[name] and found.second[name] for name in found.first):
+        raise SurefootError(f"{first} and {second} have no label in common: spell them alike.")
     if as_json:
         click.echo(json.dumps(asdict(found)))
     else:

@@ -1,22 +1,26 @@
 """surefoot analyze"""
 
 import json
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from surefoot.cli import options
+from surefoot.cli import options, outputs
 from surefoot.cli.report import print_table
 from surefoot.cli.terminal import notify, show
+from surefoot.errors import require_extra
 from surefoot.evaluate.progress import Progress
 from surefoot.records import atomic
+from surefoot.records.outputs import Derived, claimed, marked, require_free
 from surefoot.report.tables import markdown_of
 from surefoot.study import figures
-from surefoot.study.analysis import analyse
-from surefoot.study.corpus import manifest_of, stream_corpora
+from surefoot.study.analysis import Analysis, analyse
+from surefoot.study.corpus import MANIFEST, manifest_of, stream_corpora
 
 PAGE = "analysis.html"
+_MARK = "<title>surefoot analysis</title>"
 
 
 @click.command("analyze")
@@ -31,9 +35,39 @@ PAGE = "analysis.html"
 @click.option("--feature", metavar="MODEL", help="The model of Figure 3. By default that with the most data sets.")
 @click.option("--format", "form", type=click.Choice(["text", "markdown", "csv"], case_sensitive=False), default="text")
 @options.as_json
-def command(folders: tuple[Path, ...], page: Path | None, feature: str | None, form: str, as_json: bool) -> None:
+@outputs.overwrite
+def command(
+    folders: tuple[Path, ...], page: Path | None, feature: str | None, form: str, as_json: bool, overwrite: bool
+) -> None:
     """Measure how much of the thinking in labelled traces is reflection, and how much of that only confirms."""
-    analysis = analyse(Progress("traces").over(stream_corpora(folders)))
+    usual = folders[0] / PAGE if len(folders) == 1 and manifest_of(folders[0]) else None
+    if page:
+        require_extra("The page", "eval", "jinja2")
+    elif form == "text" and not as_json and find_spec("jinja2"):
+        page = usual
+    if feature and not page:
+        raise click.UsageError("--feature is for the page, so give --html.")
+    own = None
+    if page and usual and atomic.target_of(page) == atomic.target_of(usual):
+        own = Derived(usual.parent, {PAGE: marked(_MARK, usual.with_name(MANIFEST))}, overwrite)
+    with claimed(page, outputs.files_of(folders), overwrite or own is not None) if page else nullcontext():
+        if own:
+            own.check()
+        analysis = analyse(Progress("traces").over(stream_corpora(folders)))
+        _print(analysis, form, as_json)
+        if page:
+            html = figures.as_html(analysis, feature).encode(errors="replace")
+            if own:
+                own.write({PAGE: html})
+            else:
+                require_free(page, overwrite)
+                atomic.write(page, html)
+            notify(f"Open {page} for the figures.")
+        elif form == "text" and not as_json:
+            notify("--html FILE writes a page with the figures.")
+
+
+def _print(analysis: Analysis, form: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(figures.as_json(analysis)))
     elif form == "csv":
@@ -44,12 +78,3 @@ def command(folders: tuple[Path, ...], page: Path | None, feature: str | None, f
         for table in figures.tables(analysis):
             print_table(table)
         show("\n" + "\n".join(analysis.notes))
-        if not page and len(folders) == 1 and manifest_of(folders[0]) and find_spec("jinja2"):
-            page = folders[0] / PAGE
-        elif not page:
-            notify("--html FILE writes a page with the figures.")
-    if feature and not page:
-        raise click.UsageError("--feature is for the page, so give --html.")
-    if page:
-        atomic.write(page, figures.as_html(analysis, feature).encode(errors="replace"))
-        notify(f"Open {page} for the figures.")

@@ -1,23 +1,23 @@
 """surefoot detector"""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from surefoot.cli import options
+from surefoot.cli import options, outputs
 from surefoot.cli.terminal import notify, show
 from surefoot.errors import SurefootError
 from surefoot.evaluate.progress import Progress
 from surefoot.presets import Steering
-from surefoot.records.archive import require_replaceable
+from surefoot.records.outputs import claimed, require_free
 from surefoot.study import training
 from surefoot.study.corpus import Trace, stream_corpora
 from surefoot.study.recipes import LINEAR, RECIPES
-from surefoot.study.scoring import Scored, count_all, scored
+from surefoot.study.scoring import UNSCORED, Scored, count_all, scored
 from surefoot.study.signs import SIGNS
 
 _folders = click.argument(
@@ -48,7 +48,8 @@ def command() -> None:
 @click.option("--seed", type=click.IntRange(0, 2**31), help="[default: 0]")
 @click.option("--bare", is_flag=True, default=None, help="As in the paper, let it judge every sentence by itself.")
 @options.as_json
-def train(folders: tuple[Path, ...], out: Path, name: str, as_json: bool, **changes: Any) -> None:
+@outputs.overwrite
+def train(folders: tuple[Path, ...], out: Path, name: str, as_json: bool, overwrite: bool, **changes: Any) -> None:
     """Train a detector on the labelled traces in FOLDERS, and test it on a tenth of their problems.
 
     An encoder's training that is stopped goes on from its last checkpoint.
@@ -59,21 +60,29 @@ def train(folders: tuple[Path, ...], out: Path, name: str, as_json: bool, **chan
     elif changes:
         raise SurefootError(f"--{min(changes).replace('_', '-')} is for an encoder: give --recipe roberta.")
     training.require_libraries(recipe)
-    require_replaceable(out, "detector")
-    traces = list(Progress("traces read").over(_traces(folders)))
-    checkpoint = out.with_name(f"{out.name}.checkpoint")
-    trained = training.train(traces, recipe, checkpoint)
-    trained.detector.save(out)
-    checkpoint.unlink(missing_ok=True)
+    checkpoint, read = out.parent / f"{out.name}.checkpoint", outputs.files_of(folders)
+    with claimed(out, [*read, *(Path(recipe.encoder).expanduser().glob("*") if recipe else ())], overwrite):
+        if recipe:
+            from surefoot.study.finetune import checkpoint_key
+
+            checkpoint_key(checkpoint)  # so that someone else's file shows before any work is done
+        traces = list(Progress("traces read").over(stream_corpora(folders)))
+        trained = training.train(traces, recipe, checkpoint)
+        require_free(out, overwrite)
+        trained.detector.save(out)
+        if recipe:
+            checkpoint.unlink(missing_ok=True)
     notify(f"Wrote {out}.")
-    natural = scored(count_all(trained.detector, Progress("test traces").over(trained.test, len(trained.test))))
+    test = list(_judged(trained.test))
+    natural = scored(count_all(trained.detector, Progress("test traces").over(test, len(test)))) if test else UNSCORED
     if as_json:
         splits = {name: {"accuracy": right / n, "n": n} for name, (right, n) in trained.paper_like.items()}
         click.echo(json.dumps(asdict(natural) | {"paper_like": splits, "instances": trained.instances}))
         return
     for split, (right, n) in trained.paper_like.items():
         show(f"Accuracy on the {split} split, built like the paper's: {right / n:.1%} of {n:,}")
-    _print(natural, "held-out problems")
+    if test:
+        _print(natural, "held-out problems")
 
 
 @command.command()
@@ -84,7 +93,7 @@ def train(folders: tuple[Path, ...], out: Path, name: str, as_json: bool, **chan
 def score(folders: tuple[Path, ...], detector: str | None, as_json: bool) -> None:
     """Score a detector on every sentence of the labelled traces in FOLDERS, which it should not have learned from."""
     loaded = Steering.of(detector=detector).detector
-    traces = (trace for trace in _traces(folders) if trace.wholly_read)
+    traces = (trace for trace in _judged(stream_corpora(folders)) if trace.wholly_read)
     natural = scored(count_all(loaded, Progress("traces").over(traces)))
     if as_json:
         click.echo(json.dumps(asdict(natural)))
@@ -92,13 +101,16 @@ def score(folders: tuple[Path, ...], detector: str | None, as_json: bool) -> Non
         _print(natural, "problems")
 
 
-def _traces(folders: tuple[Path, ...]) -> Iterator[Trace]:
-    warned = False
-    for trace in stream_corpora(folders):
-        if trace.labeller.endswith(SIGNS) and not warned:
-            warned = True
-            notify("Warning: with no judge, the onsets are a detector's own, so the scores show only likeness to it.")
-        yield trace
+def _judged(traces: Iterable[Trace]) -> Iterator[Trace]:
+    """With no judge, the onsets are a detector's own, so a score on them would show only likeness to it."""
+    unjudged = 0
+    for trace in traces:
+        if trace.labeller.endswith(SIGNS):
+            unjudged += 1
+        else:
+            yield trace
+    if unjudged:
+        notify(f"{unjudged:,} traces are not scored: they had no judge, so their onsets are a detector's own.")
 
 
 def _print(natural: Scored, what: str) -> None:

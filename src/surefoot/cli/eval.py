@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options
-from surefoot.cli.report import print_summary, write_files
+from surefoot.cli import options, outputs
+from surefoot.cli.report import REPORTS, print_summary, reports_in, write_files
 from surefoot.cli.running import resumable
 from surefoot.cli.terminal import notify
 from surefoot.engines.base import Sampling
@@ -18,7 +18,8 @@ from surefoot.evaluate.evaluation import Plan, evaluate
 from surefoot.evaluate.progress import Progress
 from surefoot.evaluate.rollout import INSTRUCTION
 from surefoot.presets import OFF, check_choice
-from surefoot.records.runs import BASE
+from surefoot.records.outputs import require_apart
+from surefoot.records.runs import BASE, Folder
 from surefoot.report.summary import Summary
 
 _COUNT = click.IntRange(1)
@@ -46,6 +47,7 @@ _SETS = ", ".join(benchmarks.NAMED)
     "--experiment", multiple=True, metavar="tau|signals", help="The methods of the paper's Figure 5, or 6 and 7."
 )
 @click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="Where the run is kept.")
+@outputs.overwrite
 @options.setting("data", "A folder that holds the named sets. Without it, they come from Hugging Face.", metavar="DIR")
 @click.option("--limit", type=_COUNT, help="Only the first so many problems of each benchmark.")
 @click.option("--samples", type=_COUNT, help="Rollouts a problem. By default 16 for AIME, 4 for AMC, else 1.")
@@ -59,7 +61,7 @@ _SETS = ", ".join(benchmarks.NAMED)
 @options.sampling
 @options.setting("seed", "From which each rollout's seed is made.", default=0)
 @click.pass_context
-def command(ctx: click.Context, /, out: Path, as_json: bool, **given: Any) -> None:
+def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **given: Any) -> None:
     """Compare methods on a live model: accuracy and tokens, with paired intervals.
 
     Stop it at any time: the same command goes on where it was. Methods, benchmarks and samples can be added to a run.
@@ -74,6 +76,11 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, **given: Any) -> No
         named.append(preset)
     cap = {} if given["max_tokens"] is None else {"max_tokens": given["max_tokens"]}
     data = Path(given["data"]).expanduser() if given["data"] else None
+    read = [*given["sets"], *options.split(given["sets"]), given["pool"], given["detector"]]
+    run = Folder(out)
+    written = [run.manifest_file, run.rollouts_file, run.problems_file, *(out / name for name in REPORTS)]
+    require_apart(written, (Path(each).expanduser() for each in read if each))
+    reports = reports_in(out, overwrite)
     plan = Plan(
         out=out,
         sampling=Sampling(**cap, **{name: given[name] for name in ("temperature", "top_p", "top_k", "seed")}),
@@ -92,7 +99,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, **given: Any) -> No
         click.echo(json.dumps(summary.as_json()))
     else:
         print_summary(summary)
-    write_files(summary)
+    write_files(summary, reports)
     if failed:
         raise SurefootError(
             f"{failed} rollout{'s' * (failed != 1)} failed, for the reasons above. The same command tries again."

@@ -1,27 +1,34 @@
 """surefoot learn"""
 
 import shlex
-from contextlib import AsyncExitStack
+import tempfile
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from surefoot.cli import options, stages
-from surefoot.cli.pool import print_health, save
+from surefoot.cli import options, outputs, stages
+from surefoot.cli.pool import print_counts, print_health
 from surefoot.cli.running import resumable
 from surefoot.cli.terminal import notify, show
 from surefoot.engines.base import Engine
 from surefoot.engines.http import server_root, without_credentials
+from surefoot.errors import SurefootError
 from surefoot.evaluate.progress import Progress
+from surefoot.experience.pool import Pool, experience_of
 from surefoot.presets import Steering
+from surefoot.records.locks import locked_file
+from surefoot.records.outputs import Derived, require_apart
 from surefoot.study.annotate import Tally
 from surefoot.study.collect import Harvest
-from surefoot.study.corpus import Rollout
+from surefoot.study.contest import contest
+from surefoot.study.corpus import Rollout, manifest_of, read_rollouts
 from surefoot.study.health import health, shortcomings
 from surefoot.study.judge import check_judge
-from surefoot.study.pools import SHIPPED, Shape, gather
+from surefoot.study.pools import SHIPPED, Gathered, Shape, gather, pool_file
 from surefoot.study.store import Store, open_store
 
 POOL = "experience.pool"
@@ -33,16 +40,22 @@ POOL = "experience.pool"
 @stages.collecting
 @stages.judging
 @stages.concurrency
-@click.option("--alone", is_flag=True, help="Never fill a pool that is too small with the shipped one's units.")
+@click.option("--alone", is_flag=True, help="Write a pool of the model's own units only, however well it does.")
+@outputs.overwrite
 @options.config
 @click.pass_context
-def command(ctx: click.Context, /, out: Path, alone: bool, **given: Any) -> None:
+def command(ctx: click.Context, /, out: Path, alone: bool, overwrite: bool, **given: Any) -> None:
     """Go from a model to a pool of its own rechecks: collect, annotate and pool build in one.
 
-    With no --judge, the model is probed. Stop it at any time: the same command goes on where it was.
+    With no --judge, the model is probed. The pool is the shipped one unless the new one beats that on held-out
+    problems. Stop it at any time: the same command goes on where it was.
     """
     paid, plan = stages.terms(given), stages.harvest(given)
     Steering.of(detector=given["detector"])  # so that a bad file shows before any work is done
+    read = [*(each.path for each in plan.problems), *(Path(each).expanduser() for each in [given["detector"]] if each)]
+    require_apart([out / POOL, *outputs.files_of([out])], read)
+    derived = Derived(out, {POOL: partial(_is_made_from, out)}, overwrite)
+    derived.check()
     if paid:
         resumable(check_judge(paid))
     with open_store(out) as store:
@@ -51,15 +64,52 @@ def command(ctx: click.Context, /, out: Path, alone: bool, **given: Any) -> None
             failed += resumable(stages.judge(store, paid, given, None))
         tally = Tally.of(store)
         stages.print_tally(tally, as_json=False)
-        outcomes = tally.outcomes
-        own = gather([out], Shape()) if alone or outcomes["necessary"] or outcomes["unnecessary"] else None
-        if own is None or (shortcomings(own.table) and not alone):
-            notify("These rechecks are too few or too one-sided to stand alone, so the shipped pool's are added.")
-            own = gather([SHIPPED, out], Shape())
-        print_health(health(save(own, out / POOL)))
-    upstreams = " --upstream ".join(map(_address, options.split(given["engine"]))) or "URL"
-    show(f"Serve it with: surefoot serve --upstream {upstreams} --pool {shlex.quote(str(out / POOL))}", bold=True)
+        own, wins = _choose(out, tally, alone)
+        with locked_file(out / POOL):
+            derived.write({POOL: _packed(own[1]) if own else pool_file(SHIPPED).read_bytes()})
+    if own:
+        print_counts(own[0], out / POOL)
+        print_health(health(own[1]))
+    if wins:
+        upstreams = " --upstream ".join(map(_address, options.split(given["engine"]))) or "URL"
+        show(f"Serve it with: surefoot serve --upstream {upstreams} --pool {shlex.quote(str(out / POOL))}", bold=True)
+    else:
+        copied = "" if own else f", of which {out / POOL} is a copy"
+        show(f"Keep to the shipped pool{copied}. More problems, or a judge, may give a better one.", bold=True)
     ctx.exit(stages.status(failed, store))
+
+
+def _choose(out: Path, tally: Tally, alone: bool) -> tuple[tuple[Gathered, Pool] | None, bool]:
+    """The pool to write, if not the shipped one, and whether it beats that."""
+    if not (alone or tally.outcomes["necessary"] or tally.outcomes["unnecessary"]):
+        show("No recheck has a conclusive label, so there is nothing to learn from.")
+        return None, False
+    shipped = Pool.load(pool_file(SHIPPED))
+    for joined in (False,) if alone else (False, True):
+        gathered = gather([SHIPPED, out] if joined else [out], Shape())
+        if alone or joined or not shortcomings(gathered.table):
+            name = "A pool of these rechecks" + " and the shipped ones" * joined
+            notify(f"{name} has {len(gathered.table):,} units, and is being tested.")
+            wins, why = contest(pool := gathered.pool(), shipped)
+            show(f"{name} {'beats' if wins else 'is not shown to beat'} the shipped pool: {why}.")
+            if wins or alone:
+                return (gathered, pool), wins
+    return None, False
+
+
+def _packed(pool: Pool) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        pool.save(file := Path(folder) / POOL)
+        return file.read_bytes()
+
+
+def _is_made_from(folder: Path, file: Path) -> bool:
+    """Whether it is a pool that holds nothing but units of the folder's traces and of the shipped pool."""
+    with suppress(SurefootError):
+        if manifest_of(folder):
+            own, shipped = (set(experience_of(Pool.load(each)).table.ids) for each in (file, pool_file(SHIPPED)))
+            return {name.rpartition(":")[0] for name in own - shipped} <= {each.id for each in read_rollouts(folder)}
+    return False
 
 
 def _address(engine: str) -> str:

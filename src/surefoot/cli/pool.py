@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options
+from surefoot.cli import options, outputs
 from surefoot.cli.terminal import notify, show
 from surefoot.control.protocols import CONTEXT
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import WINDOW, K, Pool, experience_of
-from surefoot.records.archive import require_replaceable
+from surefoot.records.outputs import claimed, require_free
 from surefoot.study.health import Health, health, shortcomings
 from surefoot.study.pools import SHIPPED, Gathered, Shape, gather, pool_file
 from surefoot.text.terms import hashed, terms
@@ -43,7 +43,15 @@ _shaping = options.together(
         help="Drop units until unnecessary and necessary ones stand so. The paper has 7:3.",
     ),
     click.option("--size", type=click.IntRange(K), help="At most so many units. The paper has 10,000."),
-    click.option("--text/--no-text", "keep_text", default=True, help="Keep the units' text, or only hashes of it."),
+    click.option(
+        "--text/--no-text",
+        "keep_text",
+        default=None,
+        help="Keep the units' text, which explanations then show, and not only hashes of it. --no-text also removes "
+        "that of a pool that is added to.",
+    ),
+    click.option("--add", is_flag=True, help="Keep the units that --out has already."),
+    outputs.overwrite,
 )
 
 
@@ -58,47 +66,47 @@ def command() -> None:
 @command.command()
 @click.argument("folders", nargs=-1, required=True, type=click.Path(exists=True, file_okay=False, path_type=Path))
 @_shaping
-@click.option("--add", is_flag=True, help="Keep the units that --out has already.")
 @click.option(
     "--window", type=click.IntRange(1, CONTEXT), help=f"Characters on each side of an onset.  [default: {WINDOW}]"
 )
-@click.pass_context
-def build(ctx: click.Context, /, folders: tuple[Path, ...], out: Path, add: bool, **shape: Any) -> None:
+def build(folders: tuple[Path, ...], **given: Any) -> None:
     """Make a pool of the labelled rechecks in FOLDERS."""
-    add = add and out.exists()
-    if add and ctx.get_parameter_source("keep_text") is click.core.ParameterSource.DEFAULT:
-        shape["keep_text"] = bool(experience_of(Pool.load(out)).table.texts)
-    _make([out] * add + list(folders), out, Shape(**shape))
+    _make(list(folders), **given)
 
 
 @command.command()
 @click.argument("pools", nargs=-1, required=True)
 @_shaping
-def merge(pools: tuple[str, ...], out: Path, **shape: Any) -> None:
+def merge(pools: tuple[str, ...], **given: Any) -> None:
     """Make one pool of several. Where they hold the same recheck, the later one's label counts."""
-    _make(list(pools), out, Shape(**shape))
+    _make(list(map(pool_file, pools)), **given)
 
 
-def _make(sources: list[Any], out: Path, shape: Shape) -> None:
-    require_replaceable(out, "pool")
-    gathered = gather(sources, shape)
-    save(gathered, out)
+def _make(sources: list[Path], out: Path, add: bool, overwrite: bool, **shaping: Any) -> None:
+    if add and overwrite:
+        raise click.UsageError("--add keeps what --out has, and --overwrite drops it: give one of them.")
+    shape = Shape(**shaping)
+    with claimed(out, outputs.files_of(sources), add or overwrite):
+        onto = out if add and out.is_file() and out.stat().st_size else None
+        gathered = gather(sources, shape, onto)
+        notify(f"Fitting to {len(gathered.table):,} units.")
+        pool = gathered.pool()
+        experience_of(pool).fits.pack()  # the slow part, after which --out is looked at again
+        require_free(out, overwrite or onto is not None)
+        pool.save(out)
+    print_counts(gathered, out)
     if shape.size and len(gathered.table) < shape.size:
         notify(f"Warning: there are too few rechecks for {shape.size:,} units at this balance.")
     for warning in shortcomings(gathered.table):
         notify(f"Warning: {warning}")
 
 
-def save(gathered: Gathered, out: Path) -> Pool:
+def print_counts(gathered: Gathered, out: Path) -> None:
     table = gathered.table
-    notify(f"Fitting to {len(table):,} units.")
-    pool = gathered.pool()
-    pool.save(out)
     show(
         f"{out} holds {len(table):,} units, {table.necessary.sum():,} of them necessary. Of {gathered.read:,} read, "
         f"{gathered.duplicates:,} were duplicates, {gathered.relabelled:,} of those with another label."
     )
-    return pool
 
 
 @command.command()

@@ -2,23 +2,36 @@
 
 import json
 import textwrap
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
+from surefoot.cli import outputs
 from surefoot.cli.terminal import notify, show
-from surefoot.records import atomic
+from surefoot.records.outputs import Derived, marked
+from surefoot.records.runs import Folder
 from surefoot.report import tables
 from surefoot.report.page import as_html
 from surefoot.report.summary import Summary
 
-_FILES = {
-    "markdown": ("report.md", tables.as_markdown),
-    "csv": ("report.csv", tables.as_csv),
-    "rollouts": ("rollouts.csv", tables.rollouts_as_csv),
-    "html": ("report.html", as_html),
+
+class _Form(NamedTuple):
+    file: str
+    make: Callable[[Summary], str]
+    mark: str
+    """What tells the file of an earlier release."""
+
+
+_FORMS = {
+    "markdown": _Form("report.md", tables.as_markdown, "\n### Accuracy and tokens\n\n| "),
+    "csv": _Form("report.csv", tables.as_csv, "benchmark,method,n,accuracy,tokens,problems,right,"),
+    "rollouts": _Form("rollouts.csv", tables.rollouts_as_csv, "benchmark,id,sample,method,verdict,tokens,"),
+    "html": _Form("report.html", as_html, ": surefoot evaluation</title>"),
 }
+REPORTS = [form.file for form in _FORMS.values()]
 
 
 @click.command("report")
@@ -26,26 +39,29 @@ _FILES = {
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["text", *_FILES], case_sensitive=False),
+    type=click.Choice(["text", *_FORMS], case_sensitive=False),
     help="Print this form, and write no files. 'rollouts' is a CSV with a row for each rollout.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(folder: Path, form: str | None, as_json: bool) -> None:
+@outputs.overwrite
+def command(folder: Path, form: str | None, as_json: bool, overwrite: bool) -> None:
     """Show the results of an evaluation, finished or not.
 
     It also writes report.html, with the plots and the trace viewer, and the tables as Markdown and CSV into FOLDER.
     """
+    Folder(folder).manifest()  # so that a wrong folder is called that
+    reports = None if as_json or form else reports_in(folder, overwrite)
     summary = Summary.of(folder)
     if as_json:
         click.echo(json.dumps(summary.as_json()))
     elif form == "html":
         click.echo(as_html(summary).encode())
-    elif form in _FILES:
-        show(_FILES[form][1](summary), end="")
+    elif form in _FORMS:
+        show(_FORMS[form].make(summary), end="")
     else:
         print_summary(summary)
-        if form is None:
-            write_files(summary)
+        if reports:
+            write_files(summary, reports)
 
 
 def print_summary(summary: Summary) -> None:
@@ -65,12 +81,17 @@ def print_table(table: tables.Table) -> None:
     show(textwrap.fill(table.caption, 110), dim=True)
 
 
-def write_files(summary: Summary) -> None:
-    page = find_spec("jinja2") is not None
-    for name, make in _FILES.values():
-        if page or make is not as_html:
-            atomic.write(summary.folder.path / name, make(summary).encode())
-    if page:
+def reports_in(folder: Path, overwrite: bool) -> Derived:
+    """Refused if one of them would replace a file of the user's."""
+    forms = [form for form in _FORMS.values() if form.make is not as_html or find_spec("jinja2")]
+    reports = Derived(folder, {form.file: marked(form.mark, Folder(folder).manifest_file) for form in forms}, overwrite)
+    reports.check()
+    return reports
+
+
+def write_files(summary: Summary, reports: Derived) -> None:
+    reports.write({form.file: form.make(summary).encode() for form in _FORMS.values() if form.file in reports.files})
+    if _FORMS["html"].file in reports.files:
         notify(f"Open {summary.folder.path / 'report.html'} for the plots and the traces.")
     else:
         notify("The page with the plots and the traces needs the 'eval' extra.")

@@ -5,7 +5,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -70,18 +70,6 @@ def read(path: Path, kind: str, newest: int) -> Iterator[tuple[dict[str, Any], A
         RuntimeError,
     ) as error:
         raise SurefootError(f"The {kind} {path} is damaged, or is not a surefoot {kind}.") from error
-
-
-def require_replaceable(path: Path, kind: str) -> None:
-    """That writing one of this kind to `path` would destroy nothing else. For before the work is done."""
-    if not path.parent.is_dir():
-        raise SurefootError(f"Can't write {path}: there is no folder {path.parent}.")
-    if path.is_dir() or (path.exists() and path.stat().st_size):
-        start = b""
-        with suppress(zipfile.BadZipFile, zlib.error, OSError, KeyError), zipfile.ZipFile(path) as archive:
-            start = archive.open(_HEADER).read(100)
-        if f'"surefoot-{kind}"'.encode() not in start:
-            raise SurefootError(f"{path} is there already and is no {kind}, so it is not replaced.")
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:

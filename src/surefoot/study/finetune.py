@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -89,21 +90,28 @@ def _save(path: Path, key: str, step: int, network: Any, optimiser: Any) -> None
     atomic.write(path, safetensors.torch.save(tensors, {"key": key, "step": str(step)}))
 
 
-def _restore(path: Path, key: str, network: Any, optimiser: Any) -> int:
-    """Returns the steps that were done. A checkpoint of other data or settings is passed over."""
+def checkpoint_key(path: Path) -> str | None:
+    """What stands for its data and settings. None if there is no file, and one that is no checkpoint is refused."""
     if not path.exists():
+        return None
+    with suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
+        if (noted := file.metadata() or {}).keys() >= {"key", "step"}:
+            return str(noted["key"])
+    raise SurefootError(f"{path} is damaged or is not surefoot's checkpoint: move it, or give another --out.")
+
+
+def _restore(path: Path, key: str, network: Any, optimiser: Any) -> int:
+    """Returns the steps that were done."""
+    if (stored := checkpoint_key(path)) is None:
         return 0
+    if stored != key:
+        raise SurefootError(f"{path} holds unfinished training on other data or settings: remove it to start again.")
     parts: dict[str, dict[str, Any]] = {}
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            noted = file.metadata() or {}
-            if noted.get("key") != key:
-                return 0
-            for name in file.keys():  # noqa: SIM118 - it is no dict
-                part, _, rest = name.partition("/")
-                parts.setdefault(part, {})[rest] = file.get_tensor(name)
-    except safetensors.SafetensorError as error:
-        raise SurefootError(f"The checkpoint {path} is damaged: remove it to start again.") from error
+    with safetensors.safe_open(path, "pt") as file:
+        step = int(file.metadata()["step"])
+        for name in file.keys():  # noqa: SIM118 - it is no dict
+            part, _, rest = name.partition("/")
+            parts.setdefault(part, {})[rest] = file.get_tensor(name)
     network.load_state_dict(parts.pop("network"))
     optimiser.load_state_dict(optimiser.state_dict() | {"state": {int(n): state for n, state in parts.items()}})
-    return int(noted["step"])
+    return step

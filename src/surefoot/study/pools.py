@@ -20,7 +20,8 @@ class Shape:
     unnecessary: float | None = None
     """The share of units that are to be so. None keeps the balance that they have."""
     size: int | None = None
-    keep_text: bool = True
+    keep_text: bool | None = None
+    """None keeps only the text of a pool that is being added to."""
     window: int | None = None
     """Without it, that of the pools that are taken in."""
 
@@ -42,18 +43,23 @@ def pool_file(given: str | Path) -> Path:
     return DATA / PRESETS[DEFAULT].pool if str(given) == SHIPPED and not path.exists() else path
 
 
-def gather(sources: Iterable[str | Path], shape: Shape) -> Gathered:
-    """Each source is a corpus or a pool. Where they hold the same recheck, the later one's label counts."""
-    paths = [pool_file(source) for source in sources]
+def gather(sources: Iterable[str | Path], shape: Shape, onto: Path | None = None) -> Gathered:
+    """Each source is a corpus or a pool. Where they hold the same recheck, the later one's label counts.
+
+    `onto` is a pool that they are added to.
+    """
+    paths = [*filter(None, [onto]), *map(pool_file, sources)]
     pools = {path: Pool.load(path) for path in paths if not path.is_dir()}
     window = shape.window or next((experience_of(pool).table.window for pool in pools.values()), WINDOW)
     tables = []
     for path in paths:
         if path in pools:
-            tables.append(experience_of(pools[path]).table)
+            table = experience_of(pools[path]).table
+            kept = shape.keep_text or (shape.keep_text is None and path == onto)
+            tables.append(table if kept else replace(table, texts=None))
         else:
             units = Progress(f"units from {path.name}").over(limited(units_of(stream_corpus(path))))
-            tables.append(Table.of(units, window, shape.keep_text))
+            tables.append(Table.of(units, window, bool(shape.keep_text)))
         require_room(sum(map(len, tables)))
     if not any(tables):
         raise SurefootError("There is no recheck with a conclusive label to make a pool of.")
@@ -63,5 +69,4 @@ def gather(sources: Iterable[str | Path], shape: Shape) -> Gathered:
     if (shape.unnecessary or shape.size) and table.necessary.any() and not table.necessary.all():
         table = combine.thinned(table, shape.unnecessary, shape.size)
     credits = dict.fromkeys(line for pool in pools.values() for line in credit_of(pool).splitlines())
-    table = combine.trimmed(table if shape.keep_text else replace(table, texts=None))
-    return Gathered(table, "\n".join(credits), read, duplicates, relabelled)
+    return Gathered(combine.trimmed(table), "\n".join(credits), read, duplicates, relabelled)

@@ -32,6 +32,9 @@ class Scored:
     fires_on_rethinks: Share
 
 
+UNSCORED = Scored(0, 0, 0, *[Share(None, None)] * 5)
+
+
 class Cut:
     """A thought's sentences, each with the space that follows it."""
 
@@ -70,7 +73,7 @@ def count_all(detector: StackedDetector, traces: Iterable[Trace]) -> dict[str, C
 
 def scored(counts: dict[str, Counter[str]]) -> Scored:
     if not counts:
-        raise SurefootError("There is no trace whose onsets are all labelled.")
+        raise SurefootError("There is no trace whose onsets have all been labelled by a judge.")
     names = ("hit", "fired", "onsets", "rethinks", "on_rethinks", "sentences")
     hit, fired, onsets, rethinks, on_rethinks, sentences = np.array([[c[n] for c in counts.values()] for n in names])
     right = sentences - fired - onsets + 2 * hit
