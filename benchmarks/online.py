@@ -16,6 +16,8 @@ import losses
 from quality import HARDER, print_rounded, with_interval, within
 
 from surefoot import Decision, Pool
+from surefoot.experience.pool import WINDOW
+from surefoot.experience.table import Table
 from surefoot.presets import Steering
 from surefoot.records.rows import Row
 from surefoot.run.replay import shadow_events
@@ -60,7 +62,8 @@ def main(folder: Path) -> dict:
         rows, outcomes, added = defaultdict(list), defaultdict(list), []
         for half in (0, 1):
             stream = [trace for trace in own if trace.fold(2, salt=1) == half]
-            after = replace(before, pool=grown(seed, [u for t in stream for u in served(t, before, drawn[t.id])]))
+            units = [u for t in stream for u in served(t, before, drawn[t.id])]
+            after = replace(before, pool=grown(seed, Table.of(units, WINDOW, keep_text=False)))
             added.append(len(after.pool) - len(seed))
             for trace in (trace for trace in own if trace.fold(2, salt=1) != half):
                 parts = {"before": before.parts(), "after": after.parts()}

@@ -5,24 +5,29 @@ import os
 import signal
 import sys
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
+from pathlib import Path
 
 from surefoot.errors import SurefootError
 from surefoot.evaluate.store import locked
-from surefoot.records.lessons import Lessons
+from surefoot.records.lessons import Lessons, drop, lessons_in
+from surefoot.records.rows import Row
 from surefoot.serve.journal import log
 
 PAUSE = 60.0
 """The least seconds between rounds."""
+MOST_REPLIES = 5_000
+"""Of one model in one round. The older ones wait for the next."""
 _REST = 4  # times as long as the last round took
 _SETTLE_SECONDS = 1.0  # for a worker that had the file open as it was renamed
 
 
 @contextmanager
 def learning(lessons: Lessons) -> Iterator[None]:
-    with locked(lessons.path, "proxy", 0o700):
+    with locked(lessons.path, "proxy"):
         process = multiprocessing.get_context("spawn").Process(target=_keep_learning, args=(lessons,), daemon=True)
         process.start()
         try:
@@ -48,20 +53,28 @@ def _keep_learning(lessons: Lessons) -> None:
 
 
 def learn_round(lessons: Lessons) -> None:
-    """A batch that fails is dropped all the same, or the replies' text would pile up."""
-    from surefoot.study.online import learn, replies_in
+    """A reply is removed only once its units are stored, so those of a model that fails wait for the next round."""
+    from surefoot.study.online import learn
 
     with _logging_failure(None):
-        if not lessons.batch.exists():
-            if not (lessons.waiting.exists() and lessons.waiting.stat().st_size):
-                return
-            lessons.waiting.rename(lessons.batch)
+        if lessons.take():
             time.sleep(_SETTLE_SECONDS)
-        for model, replies in replies_in(lessons.batch).items():
+        replies = defaultdict[str, deque[tuple[Path, Row]]](lambda: deque(maxlen=MOST_REPLIES))
+        done: dict[Path, set[int]] = {batch: set() for batch in lessons.batches()}
+        for batch, numbers in done.items():
+            for number, fields in lessons_in(batch):
+                if fields is None:  # cut short by a kill
+                    numbers.add(number)
+                else:
+                    replies[fields["model"]].append((batch, Row(f"{batch}, line {number}", number, fields)))
+        for model, own in replies.items():
             with _logging_failure(model):
-                log("learned", model=model, **learn(lessons.pool(model), replies), pool=str(lessons.pool(model)))
-    with suppress(OSError):
-        lessons.batch.unlink()
+                fields = learn(lessons, model, [row for _, row in own])
+                log("learned", model=model, **fields, pool=str(lessons.pool(model)))
+                for batch, row in own:
+                    done[batch].add(row.number)
+        for batch, numbers in done.items():
+            drop(batch, numbers)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import math
 import os
 import queue
 import threading
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.records.lessons import MOST_WAITING
+from surefoot.records.lessons import MOST_WAITING, starts_record
 from surefoot.serve.account import Account
 from surefoot.serve.settings import Settings
 
@@ -76,6 +77,11 @@ def append(path: str, line: bytes, most: float = math.inf) -> None:
 
 def check_record(path: str) -> None:
     try:
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                lines = file.read(4096).removeprefix(BOM_UTF8).lstrip().splitlines()
+            if not all(map(starts_record, lines[:2])):
+                raise SurefootError(f"{path} is there already and is no record: give --record another file.")
         append(path, b"")
     except OSError as error:
         raise SurefootError(f"Can't record to {path}: {error.strerror}.") from error

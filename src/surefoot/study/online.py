@@ -1,21 +1,22 @@
-"""Learn from the replies that a proxy serves: label their rechecks by text signs, and add them to each model's pool."""
+"""Learn from the replies that a proxy serves: label their rechecks by text signs, and grow each model's pool."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from surefoot.detect.stacked import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience import combine
-from surefoot.experience.pool import Experience, Pool, credit_of, experience_of
+from surefoot.experience.pool import VERSION, Experience, Pool, credit_of, experience_of
 from surefoot.experience.table import SERVED, Table
 from surefoot.experience.units import Unit
 from surefoot.presets import DEFAULT, PRESETS, Steering
-from surefoot.records.rows import Row, read_rows
+from surefoot.records import archive
+from surefoot.records.lessons import Lessons
+from surefoot.records.locks import locked_file
+from surefoot.records.rows import Row
+from surefoot.study.contest import contest
 from surefoot.study.corpus import Check, Trace, units_of
 from surefoot.study.episodes import breaks_off, episodes, survey
 from surefoot.study.imports import rollout_of
@@ -24,8 +25,8 @@ from surefoot.study.unjudged import outcome_of
 
 MOST_UNITS = 30_000
 """Of those learned so. The oldest give way."""
-MOST_REPLIES = 5_000
-"""In one round. The rest are dropped, so that a busy proxy can't leave the learner behind."""
+_FRESH = 0.2
+"""The share of the waiting units that must be new for another contest. One in every round would be won by luck."""
 
 
 def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
@@ -69,32 +70,63 @@ def _decided(thinking: str, decisions: list[dict[str, Any]]) -> tuple[int, set[i
     return acts_at, familiar
 
 
-def grown(pool: Pool, units: Iterable[Unit]) -> Pool:
-    old = experience_of(pool).table
-    table, _ = combine.distinct(combine.joined([old, Table.of(units, old.window, keep_text=False)]))
-    learned = table.served
-    newer = learned[::-1].cumsum()[::-1]
-    table = combine.trimmed(table.only(~learned | (newer <= MOST_UNITS)))
+def grown(pool: Pool, units: Table) -> Pool:
+    table = _newest(combine.joined([experience_of(pool).table, units]))
     return Pool(Experience(table, "The pool"), credit_of(pool))
 
 
-def replies_in(batch: Path) -> dict[str, list[Row]]:
-    """By model. A line may have been cut short by a kill."""
-    replies = defaultdict(list)
-    for reply in islice(read_rows(batch, lambda _: None), MOST_REPLIES):
-        if "files" in reply.fields:
-            replies[reply.fields["model"]].append(reply)
-    return replies
+def _newest(table: Table) -> Table:
+    table, _ = combine.distinct(table)
+    learned = table.served
+    newer = learned[::-1].cumsum()[::-1]
+    return combine.trimmed(table.only(~learned | (newer <= MOST_UNITS)))
 
 
-def learn(file: Path, replies: list[Row]) -> dict[str, int]:
-    """Add one model's replies to its pool. Doing so twice adds nothing more. Returns counts for the log."""
-    given = Steering.of(**replies[-1].fields["files"])
+def learn(lessons: Lessons, model: str, replies: list[Row]) -> dict[str, Any]:
+    """Take the units of one model's replies. They wait, as hashes, until they make a pool that beats the present one.
+
+    Doing so twice adds nothing more. Returns fields for the log.
+    """
+    given, file, store = Steering.of(**replies[-1].fields["files"]), lessons.pool(model), lessons.untried(model)
+    units, unusable = _units_of(replies, given.detector)
+    with locked_file(file):
+        pool = Pool.load(file) if file.exists() else given.pool
+        present = experience_of(pool).table
+        waiting, fresh = _untried(store, present.window)
+        known = {*present.ids, *(name for table in waiting for name in table.ids)}
+        new = [unit for unit in units if unit.id not in known]
+        logged: dict[str, Any] = {"replies": len(replies), "unusable": unusable, "added": len(new), "used": False}
+        if not new:
+            return logged | {"units": len(pool)}
+        untried = _newest(combine.joined([*waiting, Table.of(new, present.window, keep_text=False)]))
+        if (fresh := fresh + len(new)) >= _FRESH * len(untried):
+            challenger, fresh = grown(pool, untried), 0
+            wins, logged["why"] = contest(challenger, pool)
+            if wins:
+                challenger.save(file)
+                store.unlink(missing_ok=True)
+                return logged | {"used": True, "units": len(challenger)}
+        header, arrays = untried.pack()
+        archive.write(store, "units", VERSION, header | {"fresh": fresh}, arrays)
+        return logged | {"units": len(pool), "untried": len(untried)}
+
+
+def _units_of(replies: Iterable[Row], detector: StackedDetector) -> tuple[list[Unit], int]:
+    """Also how many replies could never be learned from, for a missing field or text that is no Unicode."""
     units: dict[str, Unit] = {}
+    unusable = 0
     for reply in replies:
-        with suppress(SurefootError):  # text that is no Unicode
-            units |= {unit.id: unit for unit in units_in(reply, given.detector)}
-    pool = Pool.load(file) if file.exists() else given.pool
-    if units:
-        (pool := grown(pool, units.values())).save(file)
-    return {"replies": len(replies), "added": len(units), "units": len(pool)}
+        try:
+            units |= {unit.id: unit for unit in units_in(reply, detector)}
+        except (SurefootError, KeyError, TypeError):
+            unusable += 1
+    return list(units.values()), unusable
+
+
+def _untried(store: Path, window: int) -> tuple[list[Table], int]:
+    """The units that wait, if any fit a pool of that window, and how many have come since the last contest."""
+    if not store.exists():
+        return [], 0
+    with archive.read(store, "units", VERSION) as (header, arrays):
+        table = Table.unpack(header, arrays)
+        return ([table], int(header["fresh"])) if table.window == window else ([], 0)
