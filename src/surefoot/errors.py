@@ -1,7 +1,10 @@
 """Errors whose message is one sentence, fit to show to the user."""
 
+import re
 from importlib.util import find_spec
 from typing import Any
+
+_URL = re.compile(r"""(\b(?:https?|socks\w*|ftp):/+)(\S*[^\s"'.,)}\]])""", re.IGNORECASE)
 
 
 class SurefootError(Exception):
@@ -13,6 +16,12 @@ class EngineError(SurefootError):
 
     reply: Any = None
     """From `solve` and `asolve`: the Reply as far as it got, if it had begun."""
+    lasting = False
+    """Whether it is known that another try would fail too."""
+
+
+class UnreachableError(EngineError):
+    """No connection was made, so nothing was sent."""
 
 
 class TooLongError(EngineError):
@@ -27,9 +36,27 @@ class RefusedError(EngineError):
         self.status, self.retry_after = status, retry_after
 
 
-def is_rejection(error: Exception) -> bool:
+class UnansweredError(EngineError):
+    """A judge replied, but with nothing that can be used."""
+
+
+def is_rejection(error: BaseException) -> bool:
     """Whether a server blames the one request, and may well take others."""
-    return isinstance(error, RefusedError) and error.status in (400, 413, 422)
+    return isinstance(error, UnansweredError) or (isinstance(error, RefusedError) and error.status in (400, 413, 422))
+
+
+def masked_url(url: str) -> str:
+    """With *** for its user, password and query. It isn't parsed, since a password may hold any character."""
+    scheme = found[0] if (found := re.match(r"[A-Za-z][A-Za-z0-9+]*:/+", url)) else ""
+    user, at, rest = url[len(scheme) :].rpartition("@")
+    if re.search(r"[?#]", user):  # which of the two marks is part of the secret can't be told
+        return f"{scheme}***"
+    return scheme + "***@" * bool(at) + re.sub(r"(?s)([?#]).+", r"\1***", rest)
+
+
+def masked(text: str) -> str:
+    """With each URL in it masked."""
+    return _URL.sub(lambda found: masked_url(found[0]), text)
 
 
 def require_extra(what: str, extra: str, *modules: str) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from surefoot.errors import masked
+
 _COMPLAINTS = 20
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -22,7 +24,7 @@ def notify(message: str) -> None:
 
 
 def complain(message: str) -> None:
-    show(f"surefoot: {' '.join(message.splitlines())}", err=True, fg="red")
+    show(f"surefoot: {' '.join(masked(message).splitlines())}", err=True, fg="red")
 
 
 class Complaints:

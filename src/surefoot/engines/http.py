@@ -1,20 +1,26 @@
 """JSON over HTTP for the server adapters, with every fault turned into one sentence."""
 
 import json
+import re
+import ssl
 import time
+from base64 import b64encode
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from socket import gaierror
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import aiohttp
 
-from surefoot.errors import EngineError, RefusedError
+from surefoot.engines import network
+from surefoot.errors import EngineError, RefusedError, UnreachableError, masked
 
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 600.0  # a CPU can take minutes over a long prompt before its first token
 MAX_LINE_BYTES = 16 << 20  # the last line of a stream may repeat the whole prompt
+_NO_CREDIT = re.compile(rb"insufficient_quota|billing_hard_limit|credit balance is too low")
 
 
 def server_root(url: str) -> SplitResult | None:
@@ -26,11 +32,21 @@ def server_root(url: str) -> SplitResult | None:
         return None
     if not usable or url.isalpha():  # a bare word is an engine's name, not its address
         return None
+    if "@" in parts.path.replace("/@", "") + parts.fragment:  # a password with / or # in it, taken for a host
+        return None
     return parts._replace(path=parts.path.rstrip("/").removesuffix("/v1"), query="", fragment="")
 
 
 def without_credentials(parts: SplitResult) -> str:
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+def _credentials(parts: SplitResult) -> list[str]:
+    """In each form in which a server might quote them."""
+    if parts.username is None:
+        return []
+    secret, pair = parts.password or parts.username, unquote(f"{parts.username}:{parts.password or ''}")
+    return [b64encode(pair.encode("latin-1", "replace")).decode(), secret, unquote(secret)]
 
 
 def _retry_after(response: aiohttp.ClientResponse) -> float:
@@ -56,12 +72,18 @@ class Http:
             raise EngineError("The API key must be one line, and can't be combined with a user name in the URL.")
         self._base = parts.geturl()
         self.name = without_credentials(parts)
-        self._key, self._role, self._key_name = api_key, role, key_name
+        self._role, self._key_name = role, key_name
+        # With each request, since aiohttp shows a session's headers to the proxy.
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._proxy = network.proxy_for(parts)
+        proxy = urlsplit(self._proxy or "")
+        self._via = f" through the proxy at {without_credentials(proxy)}" if self._proxy else ""
+        self._secrets = list(filter(None, (api_key, *_credentials(parts), *_credentials(proxy))))
+        authorities = network.trusted() if "https" in (parts.scheme, proxy.scheme) else True
         self._session = aiohttp.ClientSession(
             # llama.cpp drops reused connections, and closing one is how a leg is aborted.
-            connector=aiohttp.TCPConnector(force_close=True, limit=0),
+            connector=aiohttp.TCPConnector(force_close=True, limit=0, ssl=authorities),
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         )
 
     async def close(self) -> None:
@@ -78,7 +100,7 @@ class Http:
             async with self._request(path, None, CONNECT_SECONDS) as response:
                 return json.loads(await response.read())
         except RefusedError as error:
-            if error.status in (401, 403, 429, 502, 503, 504):
+            if error.status in (401, 403, 407, 429, 502, 503, 504):
                 raise
         except ValueError:
             pass
@@ -122,30 +144,63 @@ class Http:
         timeout = aiohttp.ClientTimeout(total=seconds) if seconds else self._session.timeout
         try:
             async with self._session.request(
-                method, self._base + path, json=body, timeout=timeout, allow_redirects=False
+                method,
+                self._base + path,
+                json=body,
+                headers=self._headers,
+                proxy=self._proxy,
+                timeout=timeout,
+                allow_redirects=False,
             ) as response:
-                if response.status in (401, 403):
-                    raise RefusedError(
-                        f"The {self._role} at {self.name} refused access: set {self._key_name} to its key.",
-                        response.status,
-                    )
                 if response.status != 200:
-                    why = self._explain(await response.content.read(4096))
-                    raise RefusedError(
-                        f"The {self._role} at {self.name} answered {path} with {response.status}: {why}.",
-                        response.status,
-                        _retry_after(response),
-                    )
+                    raise self._refusal(response, await response.content.read(4096), path)
                 yield response
-        except aiohttp.ClientConnectorError as error:
-            raise EngineError(
-                f"Can't reach {'an' if self._role == 'engine' else 'a'} {self._role} at {self.name}: "
-                "check that it is running there."
-            ) from error
+        except (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError) as error:
+            # Not chained, since aiohttp's errors quote the proxy's URL with its password.
+            raise self._unreachable(error) from None
         except TimeoutError as error:
-            raise EngineError(f"The {self._role} at {self.name} did not answer in time.") from error
+            kind = UnreachableError if isinstance(error, aiohttp.ConnectionTimeoutError) else EngineError
+            raise kind(f"The {self._role} at {self.name} did not answer in time{self._via}.") from error
         except aiohttp.ClientError as error:
-            raise EngineError(f"The connection to the {self._role} at {self.name} broke off.") from error
+            raise EngineError(f"The connection to the {self._role} at {self.name}{self._via} broke off.") from error
+
+    def _refusal(self, response: aiohttp.ClientResponse, data: bytes, path: str) -> EngineError:
+        status, why = response.status, self._explain(data)
+        if status == 402 or _NO_CREDIT.search(data):
+            return self._no_credit(data)
+        said = f"answered {path} with {status}{self._via}: {why}"
+        if status == 401 or (status == 403 and not (data.strip() or self._headers or self._proxy)):
+            advice = f"check the key in {self._key_name}" if self._headers else f"set {self._key_name} to its key"
+            said = f"refused access{self._via} ({why}): {advice}"
+        error = RefusedError(f"The {self._role} at {self.name} {said}.", status, _retry_after(response))
+        error.lasting = response.headers.get("X-Should-Retry", "").lower() == "false"
+        return error
+
+    def _no_credit(self, data: bytes) -> EngineError:
+        error = EngineError(f"The account for the {self._role} at {self.name} has no credit: {self._explain(data)}.")
+        error.lasting = True
+        return error
+
+    def _unreachable(self, cause: aiohttp.ClientError) -> UnreachableError:
+        lasting = isinstance(cause, aiohttp.ClientSSLError)
+        if isinstance(cause, aiohttp.ClientConnectorCertificateError):
+            fault = str(getattr(cause.certificate_error, "verify_message", "it can't be verified")).rstrip(".")
+            why = f"its certificate is not trusted ({fault})"
+            why += ", so set SSL_CERT_FILE to its authority's" * bool(re.search("self.signed|issuer", fault))
+        elif isinstance(cause, ssl.SSLError):
+            why = "the TLS handshake failed, so check whether its URL should start with http://"
+        elif isinstance(cause, aiohttp.ClientHttpProxyError):
+            why, lasting = f"the proxy answered {cause.status}", cause.status < 500
+        elif self._proxy:
+            why = "the proxy doesn't answer, so check its address, or add the host to NO_PROXY"
+        elif isinstance(getattr(cause, "os_error", None), gaierror):
+            why = "the host's name was not found"
+        else:
+            why = "check that it is running there"
+        article = "an" if self._role == "engine" else "a"
+        error = UnreachableError(f"Can't reach {article} {self._role} at {self.name}{self._via}: {why}.")
+        error.lasting = lasting
+        return error
 
     def _parse(self, data: bytes, path: str) -> Any:
         try:
@@ -155,6 +210,8 @@ class Http:
                 f"The {self._role} at {self.name} answered {path} with something that is not JSON."
             ) from error
         if isinstance(value, dict) and value.get("error"):
+            if _NO_CREDIT.search(data):
+                raise self._no_credit(data)
             raise EngineError(f"The {self._role} at {self.name} reported an error: {self._explain(data)}.")
         return value
 
@@ -167,6 +224,8 @@ class Http:
         except ValueError:
             pass
         text = str(reason or "no reason given")
-        if self._key:
-            text = text.replace(self._key, "[key]")
-        return " ".join(text.split())[:300].rstrip(".")
+        for secret in self._secrets:
+            # A short one may be part of any word.
+            text = re.sub(re.escape(secret) if len(secret) > 7 else rf"(?<!\w){re.escape(secret)}(?!\w)", "[key]", text)
+        words = ("[key]" if "****" in word else word for word in masked(text).split())  # OpenAI quotes a key's ends
+        return " ".join(words)[:300].rstrip(".")
