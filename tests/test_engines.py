@@ -116,6 +116,11 @@ async def test_another_model_is_never_swapped_in(kind):
         ("qwen3:8b", "Qwen3-8B-Q8_0.gguf", True),
         ("qwen3:32b", "Qwen3-0.6B-Q8_0.gguf", False),
         ("Qwen/Qwen3-8B", "Qwen3.5-8B.gguf", False),
+        ("Qwen/Qwen3-8B", "Qwen_Qwen3-8B-IQ4_XS.gguf", True),
+        ("HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB--SmolLM3-3B-Q4_0.gguf", True),
+        ("Qwen/Qwen3-30B-A3B-GGUF:Q8_0", "qwen3-30b-a3b.BF16-00001-of-00002.gguf", True),
+        ("Qwen/Qwen3-8B", "Qwen3-VL-8B-Q8_0.gguf", False),
+        ("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", "deepseek-math-7b-rl.Q8_0.gguf", False),
     ],
 )
 async def test_llama_cpp_answers_to_any_name_so_its_file_is_compared(wanted, served, fits):

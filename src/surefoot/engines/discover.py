@@ -1,6 +1,5 @@
 """Find out what kind of server is at a URL, and which of its models is meant."""
 
-import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
@@ -8,6 +7,7 @@ from surefoot.engines.base import Engine
 from surefoot.engines.completions import SGLang, Vllm
 from surefoot.engines.http import Http
 from surefoot.engines.llamacpp import LlamaCpp
+from surefoot.engines.names import same_model
 from surefoot.engines.ollama import Ollama
 from surefoot.errors import EngineError
 
@@ -41,7 +41,7 @@ async def _identify(http: Http, model: str | None, notify: Callable[[str], None]
             raise EngineError(f"The llama.cpp server at {http.name} is a router: start one with a single model (-m).")
         engine = LlamaCpp(http, props)
         if model and model not in cards and model != engine.model:  # it would answer to any name
-            if not _may_be(model, engine.model):
+            if not same_model(model, engine.model):
                 raise EngineError(f"The engine at {http.name} serves {engine.model}, not {model}.")
             notify(f"Using {engine.model}, which the engine serves, for {model}.")
         return engine
@@ -50,14 +50,6 @@ async def _identify(http: Http, model: str | None, notify: Callable[[str], None]
             names = [entry["name"] for entry in tags["models"] or ()]
         return await Ollama.start(http, _choose(http, names, model), notify)
     raise EngineError(f"The server at {http.name} is not llama.cpp, Ollama, vLLM or SGLang, so it can't be steered.")
-
-
-def _may_be(wanted: str, served: str) -> bool:
-    """Whether a file's name has the wanted family, and no other size than the wanted one."""
-    name, served = wanted.rpartition("/")[2].lower(), served.lower()
-    family = re.split(r"[-_:]", name)[0]
-    sizes = [set(re.findall(r"(?<![a-z0-9.])[0-9.]+[bm]\b", text)) for text in (name, served)]
-    return family in re.split(r"[-_:]|\.gguf", served) and (not all(sizes) or bool(sizes[0] & sizes[1]))
 
 
 def _choose(http: Http, names: list[str], model: str | None) -> str:
