@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, masked_url
 from surefoot.records.problems import read_problems
 from surefoot.records.runs import Problem
 from surefoot.records.tables import plain_name
@@ -74,6 +74,8 @@ def locate(
     path, name = Path(given).expanduser(), _named(given)
     if name in named and not path.is_file():
         return name, _in_folder(folder, name, named[name].split) if folder else _from_hub(name, named[name], notify)
+    if "://" in given:
+        raise SurefootError(f"{masked_url(given)} is a URL: download it, and give the file.")
     if path.exists() or path.suffix:
         return Path(path.name.removesuffix(".gz")).stem, path
     raise SurefootError(f"{given} is no file, and none of {', '.join(named)}{f' or {TABLE_1}' * (named is NAMED)}.")
@@ -108,6 +110,6 @@ def _from_hub(name: str, source: Source, notify: Callable[[str], None]) -> Path:
     repository, config, split, _ = source
     notify(f"Reading {name} from Hugging Face: {repository}.")
     try:
-        return fetch_split(repository, config, split)
+        return fetch_split(repository, config, split, notify)
     except SurefootError as error:
         raise SurefootError(f"{error} Give --data a folder that holds {name}.jsonl.") from error

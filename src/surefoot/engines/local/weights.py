@@ -3,12 +3,22 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from surefoot.engines.hub import Notify, check_room, download, fetch_checkpoint, list_files, spell_size
-from surefoot.errors import SurefootError
+from surefoot.engines.hub import (
+    AbsentError,
+    Notify,
+    check_room,
+    download,
+    fetch_checkpoint,
+    list_files,
+    snapshots,
+    spell_size,
+)
+from surefoot.errors import SurefootError, masked
 
 PUBLISHED = {"HuggingFaceTB/SmolLM3-3B": ("ggml-org/SmolLM3-3B-GGUF", "SmolLM3-Q4_K_M.gguf")}
 DEFAULT_QUANTISATION = "Q4_K_M"
@@ -31,7 +41,7 @@ def find_gguf(model: str, notify: Notify) -> Path:
         return path
     name = _NAME.fullmatch(model)
     if not name or path.is_dir() or (name[2] is None and model.endswith(".gguf")):
-        raise SurefootError(f"{model} is neither a GGUF file nor a Hugging Face name such as OWNER/REPO.")
+        raise SurefootError(f"{masked(model)} is neither a GGUF file nor a Hugging Face name such as OWNER/REPO.")
     repo, wanted = name.groups()
     converted = home() / "models" / f"{repo.replace('/', '--')}-Q4_0.gguf"
     if not wanted and converted.exists():
@@ -40,10 +50,18 @@ def find_gguf(model: str, notify: Notify) -> Path:
     pointer = home() / "models" / (re.sub(r"[/:]", "--", model) + ".path")
     if pointer.exists() and (known := Path(pointer.read_text("utf-8"))).is_file():
         return known
+    if cached := _cached(*PUBLISHED.get(model, (repo, wanted or DEFAULT_QUANTISATION))):
+        return cached
     pointer.parent.mkdir(parents=True, exist_ok=True)
     found = _published(model, notify) if model in PUBLISHED else None
     if found is None:
-        names = list_files(repo)
+        try:
+            names = list_files(repo, notify)
+        except SurefootError as error:
+            if wanted or not (cached := _cached(repo, None)):
+                raise
+            notify(f"{error} Using {cached.name}, its only GGUF in the cache.")
+            return cached
         if not wanted and not any(file.endswith(".gguf") for file in names):
             _convert(repo, names, converted, notify)
             return converted
@@ -52,11 +70,23 @@ def find_gguf(model: str, notify: Notify) -> Path:
     return found
 
 
+def _cached(repo: str, wanted: str | None) -> Path | None:
+    """A file with all of its shards."""
+    for folder in snapshots(repo):
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf") if path.is_file()]
+        with suppress(AbsentError):
+            files = sorted(_choose(repo, names, wanted))
+            shards = re.search(r"-\d{5}-of-(\d{5})", files[0])
+            if len(files) == (int(shards[1]) if shards else 1):
+                return folder / files[0]
+    return None
+
+
 def _published(model: str, notify: Notify) -> Path | None:
     repo, file = PUBLISHED[model]
     try:
-        files = _choose(repo, list_files(repo), file)
-    except SurefootError as error:  # not a failed download, which is better tried again than replaced by a larger one
+        files = _choose(repo, list_files(repo, notify), file)
+    except AbsentError as error:  # a passing fault is better tried again than met with a larger download, for good
         notify(f"{error} The publisher's weights of the same model will be converted instead.")
         return None
     return download(repo, files, notify)
@@ -73,7 +103,7 @@ def _choose(repo: str, names: list[str], wanted: str | None) -> list[str]:
         files = [file for file in files if ending.search(wholes[file])]
     if len({wholes[file] for file in files}) != 1:
         there = ", ".join(sorted(set(wholes.values()))[:12]) or "none"
-        raise SurefootError(
+        raise AbsentError(
             f"{repo} has no single GGUF for {wanted or DEFAULT_QUANTISATION}: name one as {repo}:FILE (it has {there})."
         )
     return files
