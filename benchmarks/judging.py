@@ -12,6 +12,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from surefoot.errors import UnansweredError
 from surefoot.evaluate.progress import Progress
 from surefoot.study.agreement import Agreement
 from surefoot.study.corpus import read_corpus
@@ -32,6 +33,13 @@ def questions(trace):
         yield FILTER, {"sentence": random.Random(0).choice(others)}, "no"
 
 
+async def verdict(judge, task, texts):
+    try:
+        return task.choice(await judge.ask(task.messages(**texts))) or "unparsed"
+    except UnansweredError:
+        return "unparsed"
+
+
 async def main(folder, url, cache):
     terms = Terms(url=url, extra={"chat_template_kwargs": {"enable_thinking": False}}, reply_tokens=100)
     asked, found = [each for trace in read_corpus(Path(folder)) for each in questions(trace)], {}
@@ -39,7 +47,7 @@ async def main(folder, url, cache):
         async with open_judge(terms, store, Progress()) as judge:
             for task in (OUTCOME, FILTER):
                 own = [(texts, label) for each, texts, label in asked if each is task]
-                said = [task.choice(await judge.ask(task.messages(**texts)) or "") or "unparsed" for texts, _ in own]
+                said = [await verdict(judge, task, texts) for texts, _ in own]
                 labels = [label for _, label in own]
                 found[task.name] = asdict(Agreement.of(dict(enumerate(labels)), dict(enumerate(said))))
     return found

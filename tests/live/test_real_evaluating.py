@@ -74,7 +74,7 @@ async def test_collecting_probing_and_judging(engine, tmp_path):
     (trace,) = read_corpus(folder)
     assert code == 1 and "needs at least" in err and parroting.CHECK in trace.thinking
     assert trace.rechecks and trace.labeller.startswith("probes of") and (folder / "replies.jsonl").exists()
-    if kind != "transformers":  # the parrot is no judge, so each of its replies must be counted as useless
+    if kind != "transformers":  # the parrot is no judge, so its replies must label nothing
         words = ("annotate", folder, "--out", tmp_path / "judged", "--judge", url, "--reply-tokens", 20, "--skip-steps")
         code, out, err = await surefoot(*words, "--window", 500, "--json", **keys)
-        assert code == 0 and json.loads(out)["faults"]["extract"] and not json.loads(out)["outcomes"], err
+        assert code == 1 and "is left without labels" in err and not json.loads(out)["traces"], err

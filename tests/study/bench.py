@@ -14,6 +14,7 @@ from surefoot.cli import surefoot
 from surefoot.control.exits import DEER_PROBE
 from surefoot.errors import SurefootError
 from surefoot.study import prompts
+from surefoot.study.corpus import read_corpus
 from surefoot.text.thinking import TAGS
 
 CALM, ALARMED = "Let me double-check that.", "Wait, let me check that again, it seems off."
@@ -124,6 +125,24 @@ def sensible(task, texts):
     step = texts["step"]
     kind = "corrective" if ALARMED in step else "confirmatory" if CALM in step else "rethink" * ("Maybe" in step)
     return kind if task is prompts.KIND else "yes" if kind else "no"
+
+
+def corpus(tmp_path, *thoughts):
+    rows = [{"id": f"t{a}", "problem": f"Add {a} and 7.", "thinking": thought_for(a, 7)} for a in (2, 3, 4)]
+    rows = [{"id": f"t{n}", "thinking": each} for n, each in enumerate(thoughts)] or rows
+    run("collect", "--from", write_rows(tmp_path / "t.jsonl", rows), "--out", tmp_path / "c")
+    return tmp_path / "c"
+
+
+def outcomes(folder):
+    return [[check.outcome for check in each.rechecks] for each in sorted(read_corpus(folder), key=lambda t: t.id)]
+
+
+def judged(folder, server, *more):
+    return arun("annotate", folder, "--judge", server.url, "--json", *more)
+
+
+RIGHT = [["unnecessary"], ["necessary"], ["unnecessary"]]
 
 
 class ScriptedJudge:

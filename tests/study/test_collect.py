@@ -1,5 +1,4 @@
 import asyncio
-import errno
 import json
 import shutil
 from pathlib import Path
@@ -70,6 +69,36 @@ async def test_other_settings_and_a_model_that_does_not_think_are_refused(tmp_pa
         assert ran.code == 1 and "think" in ran.err and len(server.completions) < 12
 
 
+@pytest.mark.parametrize("count", [3, 10])
+async def test_rollouts_without_thinking_fail_and_are_collected_again(count, tmp_path):
+    async with Scripted("vllm", ["<think>\n\n</think>It is 4."], models=["plain"]) as server:
+        ran = await collect(server, tmp_path, count)
+        assert ran.code == 1 and "without thinking, so there is nothing" in ran.err
+    async with Scripted("vllm", adder) as server:
+        assert (await collect(server, tmp_path, count, "--system", "/think")).code == 0
+    assert [bool(each.thinking) for each in read_rollouts(tmp_path / "c")] == [True] * count
+
+
+async def test_problems_on_which_a_model_never_thinks_hold_up_no_others(tmp_path):
+    async with Scripted("vllm", lambda prompt: adder(prompt) if "5 and" in prompt else "It is 4.") as server:
+        for count, kept in ((6, 1), (12, 1), (12, 1)):
+            ran = await collect(server, tmp_path, count, "--concurrency", 1)
+            assert ran.code == 1 and f"{count - kept} rollouts failed" in ran.err
+
+
+async def test_the_empty_traces_of_an_earlier_release_are_collected_again(tmp_path):
+    async with Scripted("vllm", adder) as server:
+        await collect(server, tmp_path, 4)
+        await arun("annotate", tmp_path / "c")
+        traces, labels = (rows_of(tmp_path / "c" / f"{name}.jsonl") for name in ("traces", "labels"))
+        write_rows(
+            tmp_path / "c" / "traces.jsonl", [t | {"thinking": ""} if n % 2 else t for n, t in enumerate(traces)]
+        )
+        assert (await collect(server, tmp_path, 4)).code == 0 and len(server.completions) == 6
+    assert sorted(each.thinking for each in read_rollouts(tmp_path / "c")) == sorted(t["thinking"] for t in traces)
+    assert rows_of(tmp_path / "c" / "labels.jsonl") == labels[::2]
+
+
 async def test_a_killed_run_keeps_what_was_finished_and_ends_with_a_pool_that_knows_the_model(tmp_path):
     words = ("learn", "--problems", sums(tmp_path, 36), "--out", tmp_path / "c", "--alone", "--concurrency", 2)
     labels = tmp_path / "c" / "labels.jsonl"
@@ -108,30 +137,16 @@ async def test_too_little_experience_is_filled_up_from_the_shipped_pool(tmp_path
     assert len(Pool.load(tmp_path / "c" / "experience.pool")) > len(Pool.load(small))
 
 
-def test_a_full_disk_loses_nothing_that_was_stored(tmp_path, monkeypatch):
-    source = write_rows(tmp_path / "t.jsonl", [{"thinking": thought_for(n, 1)} for n in range(5)])
-    real, room = Path.open, [3]
-
-    class Filling:
-        def __init__(self, file):
-            self._file, self.tell, self.truncate = file, file.tell, file.truncate
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *_):
-            self._file.close()
-
-        def write(self, data):
-            room[0] -= 1
-            if room[0] < 0:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return self._file.write(data if room[0] else data[:20])
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", lambda p, m="r", **k: Filling(real(p, m, **k)) if m == "ab" else real(p, m, **k))
+def test_a_full_disk_loses_nothing_that_was_stored(tmp_path):
+    resource = pytest.importorskip("resource")
+    source = write_rows(tmp_path / "t.jsonl", [{"thinking": thought_for(n, 1) * 20} for n in range(5)])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (source.stat().st_size // 2, limits[1]))
+    try:
         ran = run("collect", "--from", source, "--out", tmp_path / "c")
-    assert ran.code == 1 and "No space left" in ran.err and len(rows_of(tmp_path / "c" / "traces.jsonl")) == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert ran.code == 1 and "too large" in ran.err and len(rows_of(tmp_path / "c" / "traces.jsonl")) == 2
     assert "3 traces added, 2 there already" in run("collect", "--from", source, "--out", tmp_path / "c").err
 
 
@@ -174,6 +189,29 @@ def test_a_corpus_from_elsewhere_is_never_written_to(tmp_path):
     assert "--out" in run("annotate", tmp_path).err
     assert "did not write" in run("annotate", tmp_path, "--out", tmp_path).err
     assert (tmp_path / "labels.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize("command", [("collect", "--from"), ("annotate",)])
+@pytest.mark.parametrize("name", ["corpus.json", "traces.jsonl", "traces.jsonl.gz", "labels.jsonl", "replies.jsonl"])
+def test_a_users_file_of_the_same_name_is_left_alone(command, name, tmp_path):
+    (tmp_path / name).write_text('{"mine": 1}')
+    ran = run(*command, FIXTURES / "v1.record.jsonl", "--out", tmp_path)
+    assert ran.code == 1 and name in ran.err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"mine": 1}'}
+
+
+async def test_a_corpus_is_its_owners_alone_and_keeps_the_modes_that_it_is_given(tmp_path):
+    def modes():
+        return {path.name: path.stat().st_mode & 0o777 for path in (tmp_path / "c").glob("*.json*")}
+
+    async with Scripted("vllm", adder) as server:
+        await collect(server, tmp_path, 1)
+        await arun("annotate", tmp_path / "c", "--engine", server.url)
+        assert list(modes().values()) == [0o600] * 4 and (tmp_path / "c").stat().st_mode & 0o777 == 0o700
+        for name in modes():
+            (tmp_path / "c" / name).chmod(0o640)
+        await collect(server, tmp_path, 2)
+    assert list(modes().values()) == [0o640] * 4
 
 
 def test_a_corpus_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):

@@ -39,7 +39,7 @@ def command(
     """Label the rechecks in traces: by a judge, by probing their model, or by their text alone.
 
     SOURCE is a folder from `collect`, or with --out whatever `collect --from` reads. A folder has one labeller. Stop it
-    at any time: the same command goes on where it was, and asks nothing twice.
+    at any time: the same command goes on where it was, and pays for no answer twice.
     """
     paid, skip, rejected = stages.terms(given), Complaints(), 0
     if given["estimate"] and not paid:
@@ -61,7 +61,7 @@ def command(
         stages.print_tally(Tally.of(store), as_json)
     if rejected:
         advice = " If they were too long for the judge, give a smaller --window." * bool(paid)
-        notify(f"{rejected:,} traces were rejected, for the reasons above.{advice}")
+        notify(f"{rejected:,} traces failed, for the reasons above. The same command tries them again.{advice}")
     ctx.exit(skip.finish() or stages.status(rejected, store))
 
 
@@ -70,5 +70,5 @@ async def _without_a_judge(store: Store, given: stages.Given, limit: int | None)
         engines = list(await stages.open_engines(stack, given)) if given["engine"] or given["model"] else []
         if not engines:
             notify("With neither --judge nor --engine, only the text's own signs are read.")
-        labelling = stages.unjudged(stack, store, next(iter(engines), None), given, Progress("traces"))
+        labelling = stages.unjudged(stack, store, next(iter(engines), None), given, Progress("traces"), limit)
         return await stages.label_the_rest(labelling, engines, given, limit)

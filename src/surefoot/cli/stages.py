@@ -23,9 +23,9 @@ from surefoot.study import imports, judged, prompts
 from surefoot.study.annotate import Tally, annotate, unlabelled
 from surefoot.study.collect import DEEPSCALER, Harvest, Problems, Then, collect
 from surefoot.study.corpus import Labels, Rollout
-from surefoot.study.judge import Terms, open_judge
+from surefoot.study.judge import MAX_COST, Terms, open_judge
 from surefoot.study.store import Store
-from surefoot.study.unjudged import Unjudged, labeller_for
+from surefoot.study.unjudged import Unjudged, labeller_for, require_same_model
 
 Given = dict[str, Any]
 COUNT = click.IntRange(1)
@@ -85,7 +85,11 @@ judging = options.together(
     options.setting("judge_model", "Which of its models judges.", metavar="NAME"),
     click.option("--judge-extra", default="{}", callback=_fields, metavar="JSON", help="More fields for each request."),
     click.option("--price", callback=_price, metavar="IN,OUT", help="Of a million tokens read, and written."),
-    click.option("--max-cost", type=click.FloatRange(0), help="Stop before the folder's judging could cost more."),
+    click.option(
+        "--max-cost",
+        type=click.FloatRange(0),
+        help=f"Stop before the folder's judging could cost more. By default {MAX_COST:g}.",
+    ),
     click.option("--per-minute", type=click.FloatRange(0.1), help="At most so many requests a minute."),
     click.option(
         "--reply-tokens",
@@ -159,7 +163,8 @@ def terms(given: Given) -> Terms | None:
         model=given["judge_model"],
         extra=given["judge_extra"],
         concurrency=given["concurrency"] or Terms.concurrency,
-        **{name: given[name] for name in ("reply_tokens", "per_minute", "price", "max_cost")},
+        max_cost=MAX_COST if given["max_cost"] is None else given["max_cost"],
+        **{name: given[name] for name in ("reply_tokens", "per_minute", "price")},
     )
 
 
@@ -168,7 +173,7 @@ def estimate(store: Store, paid: Terms, given: Given, limit: int | None) -> str:
 
 
 async def judge(store: Store, paid: Terms, given: Given, limit: int | None) -> int:
-    """Returns how many traces the judge rejected."""
+    """Returns how many traces the judge left without labels."""
     progress, detector = Progress("traces"), Steering.of(detector=given["detector"]).detector
     notify(estimate(store, paid, given, limit))
     async with open_judge(paid, store, progress) as opened:
@@ -176,17 +181,26 @@ async def judge(store: Store, paid: Terms, given: Given, limit: int | None) -> i
         settings = {"prompts": prompts.VERSION, "extra": paid.extra}
         store.admit("annotate", {"labeller": labelling.labeller, **settings, "steps": labelling.by_step})
         rejected = await annotate(store, labelling.label, paid.concurrency, limit, progress)
-        if paid.price:
-            notify(f"The judge has cost {opened.spent:,.4f} for this folder.")
+        if any(paid.rates):
+            notify(f"The judge has cost {opened.spent:,.4f} for this folder{paid.assumption}.")
     return rejected
 
 
-def unjudged(stack: AsyncExitStack, store: Store, engine: Engine | None, given: Given, progress: Progress) -> Unjudged:
-    detector = Steering.of(detector=given["detector"]).detector
+def unjudged(
+    stack: AsyncExitStack,
+    store: Store,
+    engine: Engine | None,
+    given: Given,
+    progress: Progress,
+    limit: int | None = None,
+) -> Unjudged:
+    if engine and store.traces:
+        require_same_model(unlabelled(store, limit), engine)
+    steering = Steering.of(detector=given["detector"])
     same = stack.enter_context(Grader()).same if engine else str.__eq__
     own = given["detector"] and evaluation.digest_of(given["detector"])
     store.admit("annotate", {"labeller": labeller_for(engine), "detector": own})
-    return Unjudged(detector, store, progress, same)
+    return Unjudged(steering.detector, store, progress, same, steering.pool)
 
 
 async def label_the_rest(labelling: Unjudged, engines: list[Engine], given: Given, limit: int | None) -> int:

@@ -70,11 +70,11 @@ class Harvest:
 async def collect(
     plan: Harvest, store: Store, engines: dict[Engine, str], progress: Progress, then: Then | None = None
 ) -> int:
-    """Add the rollouts that the store lacks. Returns how many failed."""
+    """Add the rollouts that the store lacks. Returns how many failed, as one with no thinking has."""
     first, template = next(iter(engines)), await fleet.template_digest(list(engines))
     settings = {name: getattr(plan.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
     store.admit("collect", {"model": first.model, **settings, "instruction": plan.instruction, "system": plan.system})
-    base, thoughtless = Method.parse(BASE), 0
+    base, thoughtless, in_a_row = Method.parse(BASE), 0, 0
 
     def jobs(done: bool) -> Iterator[Job]:
         for sample in range(plan.samples):
@@ -83,15 +83,19 @@ async def collect(
                     yield Job(problem, sample, [base])
 
     async def work(job: Job, engine: Engine, permits: Permits) -> None:
-        nonlocal thoughtless
+        nonlocal thoughtless, in_a_row
         if _name(job.problem, job.sample) in store.traces:  # it was `then` that failed
             progress.done += 1
             return
         async with engine.slot() as slot, permits.stream():
             rollout = await _roll_out(plan, job, engine, slot, progress)
-            thoughtless = 0 if rollout.thinking.strip() else thoughtless + 1
-            if thoughtless >= _MOST_THOUGHTLESS:
-                raise SurefootError(does_not_think(engine.model))
+            if not rollout.thinking.strip():
+                thoughtless, in_a_row = thoughtless + 1, in_a_row + 1
+                if in_a_row >= _MOST_THOUGHTLESS + retried:
+                    raise SurefootError(does_not_think(engine.model))
+                progress.say(f"{engine.model} answered {job.problem.id} without thinking, so that is not kept.")
+                return
+            in_a_row = 0
             store.add_trace(rollout)
             if then:
                 await then(rollout, engine, slot)
@@ -101,10 +105,19 @@ async def collect(
         await fleet.check(engine, engines[engine], engine.model, template)
 
     done, missing = (sum(1 for _ in jobs(done)) for done in (True, False))
+    retried = _passed_over(plan, store)  # they come first, so those that never think would end every later run
     schedule = Schedule(jobs(False), work, check, progress.say)
     async with progress.showing(done + missing, done):
         await schedule.run(list(engines), lambda engine: fleet.streams_for(engine, plan.concurrency))
-    return schedule.failed
+    if thoughtless and not store.traces:
+        raise SurefootError(does_not_think(first.model))
+    return schedule.failed + thoughtless
+
+
+def _passed_over(plan: Harvest, store: Store) -> int:
+    """How many rollouts the store lacks before the last that it has."""
+    names = (_name(each, sample) for sample in range(plan.samples) for each in _once(chain(*plan.problems)))
+    return bytes(name in store.traces for name in names).rstrip(b"\0").count(0)
 
 
 def _name(problem: Problem, sample: int) -> str:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from surefoot.detect.stacked import StackedDetector
+from surefoot.errors import UnansweredError, is_rejection
 from surefoot.study import prompts
 from surefoot.study.corpus import Check, Labels, Rollout, Span
 from surefoot.study.episodes import REACH, Episode, episodes, steps, survey
 from surefoot.study.judge import CHARACTERS_A_TOKEN, Judge, Terms
 from surefoot.study.prompts import EXTRACT, FILTER, KIND, OUTCOME, REFLECTIVE, Task
+from surefoot.study.store import is_void
 from surefoot.text.sentences import Sentence
 
 WINDOW = 12_000
@@ -61,6 +63,8 @@ class Judged:
 
         await _all([rechecks(), reflections()] if self.by_step else [rechecks()])
         labels.faults = dict(sorted(asking.faults.items()))
+        if is_void(labels):
+            raise UnansweredError("None of the judge's replies about its rechecks could be parsed.")
         return labels
 
 
@@ -70,34 +74,21 @@ class _Asking:
         self.faults = Counter[str]()
 
     async def choose(self, task: Task, **texts: str) -> str | None:
-        choice = task.choice(await self._judge.ask(task.messages(**texts)) or "")
+        choice = task.choice(await self._judge.ask(task.messages(**texts), task.choice))
         if choice is None:
             self.faults[task.name] += 1
         return choice
 
     async def extract(self, window: list[Sentence]) -> set[Sentence]:
-        """A quote marks each sentence of which it is at least half, wherever in the window it stands."""
         start = window[0].start
         passage = self._thinking[start : window[-1].end]
-        reply = await self._judge.ask(EXTRACT.messages(before=self._before(start), passage=passage)) or ""
-        if reply.strip(" .*`\"'").upper() == prompts.NONE:
+        messages = EXTRACT.messages(before=self._before(start), passage=passage)
+        reply = await self._judge.ask(messages, lambda text: _says_none(text) or any(_marked(text, passage, window)))
+        if _says_none(reply):
             return set()
-        found: set[Sentence] = set()
-        for line in dict.fromkeys(filter(None, map(str.strip, reply.splitlines()))):
-            marked = {
-                sentence
-                for quote in prompts.quotes(line)
-                for at in _places(passage, quote)
-                for sentence in window
-                if 2 * (min(sentence.end, start + at + len(quote)) - max(sentence.start, start + at))
-                >= len(sentence.text)
-            }
-            if not marked:
-                self.faults[NOT_VERBATIM] += 1
-            found |= marked
-        if not found:
-            self.faults[EXTRACT.name] += 1
-        return found
+        marked = _marked(reply, passage, window)
+        self.faults += Counter({NOT_VERBATIM: marked.count(set()), EXTRACT.name: int(not any(marked))})
+        return set[Sentence]().union(*marked)
 
     async def outcome(self, episode: Episode) -> Any:
         start, end = episode.onsets[0][0], episode.onsets[-1][1]
@@ -125,6 +116,25 @@ class _Asking:
         return self._thinking[max(start - _BEFORE, 0) : start]
 
 
+def _says_none(reply: str) -> bool:
+    return reply.strip(" .*`\"'").upper() == prompts.NONE
+
+
+def _marked(reply: str, passage: str, window: list[Sentence]) -> list[set[Sentence]]:
+    """For each line. A quote marks each sentence of which it is at least half, wherever in the window it stands."""
+    start = window[0].start
+    return [
+        {
+            sentence
+            for quote in prompts.quotes(line)
+            for at in _places(passage, quote)
+            for sentence in window
+            if 2 * (min(sentence.end, start + at + len(quote)) - max(sentence.start, start + at)) >= len(sentence.text)
+        }
+        for line in dict.fromkeys(filter(None, map(str.strip, reply.splitlines())))
+    ]
+
+
 def _places(text: str, quote: str) -> Iterator[int]:
     at = -len(quote)
     while (at := text.find(quote, at + len(quote))) >= 0:
@@ -143,10 +153,14 @@ def _windows(sentences: list[Sentence], size: int) -> list[list[Sentence]]:
 async def _all(asked: Iterable[Awaitable[T]]) -> list[T]:
     """A failure waits for the others, since their replies are paid for."""
     done: list[T] = []
+    faults: list[BaseException] = []
     for result in await asyncio.gather(*asked, return_exceptions=True):
         if isinstance(result, BaseException):
-            raise result
-        done.append(result)
+            faults.append(result)
+        else:
+            done.append(result)
+    if faults:
+        raise min(faults, key=is_rejection)  # one that ends the run comes first
     return done
 
 
@@ -167,9 +181,9 @@ def estimate(rollouts: Iterable[Rollout], terms: Terms, window: int, by_step: bo
     written += 3 * requests
     said = f"{traces:,} traces to judge: about {requests:,.0f} requests, {read:,.0f} tokens read"
     said += f" and {written:,.0f} written"
-    if not terms.price:
-        return f"{said}, and more if the judge thinks. --price gives the cost."
+    if not any(terms.rates):
+        return f"{said}, and more if the judge thinks."
     return (
-        f"{said}, which would cost {terms.cost(read, written):,.2f}. A judge that thinks costs "
-        f"{terms.cost(0, 100 * requests):,.2f} more for each 100 tokens a request."
+        f"{said}, which would cost {terms.cost(read, written):,.2f}{terms.assumption}. A judge that thinks costs "
+        f"{terms.cost(0, 100 * requests):,.2f} more for each 100 tokens a request. The cap is {terms.max_cost:g}."
     )

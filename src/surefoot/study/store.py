@@ -1,5 +1,6 @@
 """A corpus while it is being written. Each piece of finished work is a line, so a kill or a full disk loses none."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,7 +13,7 @@ from msgspec import Struct
 
 from surefoot.errors import SurefootError
 from surefoot.evaluate.store import locked, require_same
-from surefoot.records import journal
+from surefoot.records import atomic, journal
 from surefoot.records.runs import write_manifest
 from surefoot.study.corpus import LABELS, MANIFEST, TRACES, Labels, Manifest, Rollout, manifest_of
 
@@ -43,18 +44,41 @@ def problem_id_of(text: str) -> str:
     return digest(text)[:12]
 
 
+def is_void(labels: Labels) -> bool:
+    """Whether all that they hold is that a judge's replies could not be read."""
+    read = labels.rechecks or any(kind != "unparsed" for *_, kind in labels.steps or ())
+    return not read and bool(labels.faults.get("extract") or labels.faults.get("filter"))
+
+
+def require_own(folder: Path) -> None:
+    """Refuse a folder with files of a corpus's names that surefoot did not write."""
+    for name in () if manifest_of(folder) else (MANIFEST, TRACES, f"{TRACES}.gz", LABELS, REPLIES):
+        if os.path.lexists(folder / name):
+            raise SurefootError(f"{folder} holds a {name} that surefoot did not write: give --out a new folder.")
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        manifest = manifest_of(folder)
-        if manifest is None and any((folder / name).exists() for name in (TRACES, f"{TRACES}.gz", LABELS, REPLIES)):
-            raise SurefootError(
-                f"{folder} holds traces or labels that surefoot did not write: give --out a new folder."
-            )
-        self.manifest = manifest or Manifest()
+        self.manifest = manifest_of(folder) or Manifest()
         self._save()
-        self.traces = {each.id: self.content_of(each) for _, each in journal.read(folder / TRACES, Rollout, True)}
-        self.labelled = {each.id for _, each in journal.read(folder / LABELS, Labels, True)}
+        self.traces: dict[str, str] = {}
+        self.labelled: set[str] = set()
+        # Failures that earlier releases stored as finished work are taken out, and so are done again.
+        empty, void = dict[int, str](), set[int]()
+        for offset, rollout in journal.read(folder / TRACES, Rollout, True):
+            if rollout.thinking.strip():
+                self.traces[rollout.id] = self.content_of(rollout)
+            else:
+                empty[offset] = rollout.id
+        thoughtless = set(empty.values())
+        for offset, labels in journal.read(folder / LABELS, Labels, True):
+            if labels.id in thoughtless or is_void(labels):
+                void.add(offset)
+            else:
+                self.labelled.add(labels.id)
+        _remove_lines(folder / LABELS, void)  # first, since labels without their trace are an error
+        _remove_lines(folder / TRACES, set(empty))
 
     @staticmethod
     def content_of(rollout: Rollout) -> str:
@@ -93,7 +117,21 @@ class Store:
         write_manifest(self.folder / MANIFEST, self.manifest)
 
 
+def _remove_lines(path: Path, offsets: set[int]) -> None:
+    """Each offset lies within its line."""
+    if offsets:
+        with atomic.replacing(path) as new, path.open("rb") as old:
+            waiting, end = sorted(offsets, reverse=True), 0
+            for line in old:
+                end += len(line)
+                if waiting and waiting[-1] < end:
+                    waiting.pop()
+                else:
+                    new.write(line)
+
+
 @contextmanager
 def open_store(folder: Path) -> Iterator[Store]:
+    require_own(folder)
     with locked(folder, "command", 0o700):  # it may hold the traffic of a proxy's users
         yield Store(folder)
