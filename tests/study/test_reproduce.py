@@ -48,6 +48,43 @@ def test_a_mistake_in_the_config_shows_before_any_stage_runs(tmp_path):
         (tmp_path / "c.toml").write_text(config + more)
         assert cause in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err
     assert "out of memory" in (tmp_path / "m" / "engine.log").read_text()
+    assert [(tmp_path / "m" / name).stat().st_mode & 0o777 for name in (".", "engine.log")] == [0o700, 0o600]
+    assert "did not start" in run("reproduce", tmp_path / "c.toml", "--out", tmp_path).err  # the log is its own
+
+
+def with_secrets(tmp_path):
+    (tmp_path / "c.toml").write_text(
+        f"[eval]\nbenchmark = '{sums(tmp_path, 1)}'\n[[models]]\nname = 'm'\n"
+        "engine = ['http://me:s3cret@127.0.0.1:1', 'me:s3cret@127.0.0.1:2']\n"
+    )
+    return tmp_path / "c.toml"
+
+
+def test_a_dry_run_hides_passwords_and_keys(tmp_path):
+    config = with_secrets(tmp_path)
+    config.write_text(config.read_text() + "[annotate]\njudge = 'https://judge.invalid/v1?key=s3cret'")
+    ran = run("reproduce", config, "--out", tmp_path, "--dry-run")
+    assert ran.code == 0 and "s3cret" not in ran.out + ran.err
+    assert "--engine=http://***@127.0.0.1:1" in ran.out and "--judge=https://judge.invalid/v1?***" in ran.out
+
+
+def test_a_password_is_on_no_command_line(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("subprocess.call", lambda words, env, **_: calls.append((words, env)) or 1)
+    run("reproduce", with_secrets(tmp_path), "--out", tmp_path)
+    ((words, variables),) = calls
+    assert "s3cret" not in str(words) and variables["SUREFOOT_ENGINE"].count("me:s3cret@") == 2
+
+
+@pytest.mark.parametrize(
+    "name", ["experience.pool", "onsets.detector", "engine.log", "run/report.md", "corpus/labels.jsonl"]
+)
+def test_a_first_run_beside_a_users_files_is_refused(name, tmp_path):
+    mine = tmp_path / "out" / "m" / name
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert "did not write" in run("reproduce", with_secrets(tmp_path), "--out", tmp_path / "out").err
+    assert [path for path in (tmp_path / "out").rglob("*") if path.is_file()] == [mine] and mine.read_text() == "mine"
 
 
 ENGINE = """
@@ -70,7 +107,7 @@ async def test_an_engine_is_launched_and_does_not_outlive_a_kill(tmp_path):
         f"[collect]\nproblems = {problems}\nconcurrency = 1\n[eval]\nbenchmark = {problems}\n[[models]]\nname = 'toy'\n"
         f"engine = 'http://127.0.0.1:{port}'\nlaunch = {json.dumps([sys.executable, '-c', ENGINE, str(port)])}"
     )
-    path = f"{ROOT / 'tests'}:{ROOT / 'tests' / 'study'}"
+    path = f"{ROOT / 'src'}:{ROOT / 'tests'}:{ROOT / 'tests' / 'study'}"
     process = await start("reproduce", tmp_path / "c.toml", "--out", tmp_path, PYTHONPATH=path)
     try:
         await until((tmp_path / "toy" / "corpus" / "traces.jsonl").exists, 120)

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -21,18 +22,23 @@ from surefoot.cli import options, stages, surefoot
 from surefoot.cli.report import print_table
 from surefoot.cli.terminal import notify, show
 from surefoot.engines import connect
-from surefoot.errors import EngineError, SurefootError
+from surefoot.errors import EngineError, SurefootError, masked, masked_url
 from surefoot.evaluate import benchmarks
+from surefoot.records.runs import Folder
 from surefoot.report.summary import Summary
+from surefoot.study.corpus import manifest_of
 from surefoot.study.judge import check_judge
 from surefoot.study.published import METHODS, beside_the_paper
 from surefoot.study.recipes import RECIPES
+from surefoot.study.store import open_store, require_own
 from surefoot.study.training import require_libraries
 
 _START_SECONDS = 3600  # the weights may have to be downloaded
 _STOP_SECONDS = 60
 _ON_BY_DEFAULT = ("fork", "text")
 _PR_SET_PDEATHSIG = 1
+_CORPUS, _POOL, _DETECTOR, _RUN, _LOG = "corpus", "experience.pool", "onsets.detector", "run", "engine.log"
+_ADDRESSES = ("--engine=", "--judge=")
 _Flags = dict[str, Any]
 
 
@@ -79,36 +85,66 @@ def command(config: Path, out: Path, dry_run: bool) -> None:
     if not folders or len(folders) < len(plan.models) or not all(model.urls for model in plan.models):
         raise SurefootError(f"{config}: give each of the [[models]] a name of its own, and an engine.")
     chains = {folder: _chain(plan, model, folder) for folder, model in folders.items()}
+    for folder in () if dry_run else folders:
+        _require_own(folder)
     for stage in (stage for chain in chains.values() for stage in chain):
         try:
             _check(stage.words, ask=not (dry_run or (stage.done and stage.done.exists())))
         except (click.ClickException, SurefootError) as error:
             cause = error.format_message() if isinstance(error, click.ClickException) else error
-            raise SurefootError(f"{config}, [{stage.words[0]}]: {cause}") from error
+            raise SurefootError(f"{config}, [{stage.words[0]}]: {masked(str(cause))}") from error
         if dry_run:
-            show(f"surefoot {shlex.join(stage.words)}")
+            show(f"surefoot {shlex.join(map(_shown, stage.words))}")
     if dry_run:
         return
+    out.mkdir(0o700, parents=True, exist_ok=True)
     for folder, model in folders.items():
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        with open_store(folder / _CORPUS):  # from now on, its manifest shows whose the folder is
+            pass
         for stage in (stage for stage in chains[folder] if not (stage.done and stage.done.exists())):
             notify(f"\n{model.name}: {stage.words[0]}")
-            with _serving(model if stage.live else None, folder / "engine.log"):
-                # Each in a process of its own, which gives the GPU back when it ends.
-                words = [sys.executable, "-m", "surefoot", *stage.words]
-                if subprocess.call(words, stdout=2, preexec_fn=_tie()) not in (0, stages.NEARLY_DONE):
+            with _serving(model if stage.live else None, folder / _LOG):
+                if _run(stage.words) not in (0, stages.NEARLY_DONE):
                     raise SurefootError(
                         f"{stage.words[0]} failed for {model.name}. The same command goes on from there."
                     )
     for folder, model in folders.items():
         show(f"\n{model.name}", bold=True, end="")
-        print_table(beside_the_paper(model.name, Summary.of(folder / "run")))
+        print_table(beside_the_paper(model.name, Summary.of(folder / _RUN)))
+
+
+def _require_own(folder: Path) -> None:
+    """Or a user's pool would pass for a stage that is done, and their run would be found only days later."""
+    require_own(folder / _CORPUS)
+    if not (manifest_of(folder / _CORPUS) or Folder(folder / _RUN).manifest_file.exists()):
+        for name in (_POOL, _DETECTOR, _RUN, _LOG):
+            if os.path.lexists(folder / name):
+                raise SurefootError(f"surefoot did not write {folder / name}: give --out a new folder.")
+
+
+def _shown(word: str) -> str:
+    flag, _, value = word.partition("=")
+    return f"{flag}={masked_url(value)}" if word.startswith(_ADDRESSES) else masked(word)
+
+
+def _run(words: list[str]) -> int:
+    """In a process of its own, which gives the GPU back when it ends.
+
+    URLs go in its variables, since they may hold passwords and every user can read a command line.
+    """
+    variables = dict(os.environ)
+    for flag in _ADDRESSES:
+        if urls := [word.removeprefix(flag) for word in words if word.startswith(flag)]:
+            variables[f"SUREFOOT_{flag.strip('-=').upper()}"] = " ".join(url.replace(" ", "%20") for url in urls)
+    rest = [word for word in words if not word.startswith(_ADDRESSES)]
+    return subprocess.call([sys.executable, "-m", "surefoot", *rest], stdout=2, env=variables, preexec_fn=_tie())
 
 
 def _chain(plan: _Config, model: _Model, folder: Path) -> list[_Stage]:
-    corpus, pool, detector = folder / "corpus", folder / "experience.pool", folder / "onsets.detector"
+    corpus, pool, detector = folder / _CORPUS, folder / _POOL, folder / _DETECTOR
     engine = {"engine": model.urls, "model": model.name}
-    steered = {"pool": pool, "detector": detector, "method": ",".join(METHODS), "out": folder / "run"}
+    steered = {"pool": pool, "detector": detector, "method": ",".join(METHODS), "out": folder / _RUN}
     # The pool and the detector are made once, since an evaluation can only go on with the files that it began with.
     return [
         _Stage(["collect", *_flags(plan.collect | engine | {"out": corpus})], pool, live=True),
@@ -158,6 +194,7 @@ def _serving(model: _Model | None, log: Path) -> Iterator[None]:
         yield
         return
     notify(f"Starting {model.launch[0]}. Its output goes to {log}.")
+    log.touch(0o600)  # an engine may log its prompts
     with log.open("ab") as file:
         server = subprocess.Popen(model.launch, stdin=subprocess.DEVNULL, stdout=file, stderr=file, preexec_fn=_tie())
     try:
