@@ -78,7 +78,7 @@ async def test_an_unknown_model_an_unknown_engine_and_other_routes():
 async def test_a_request_names_its_preset_or_opts_out(kind):
     async with serving(upstream := Upstream(kind)) as proxy:
         assert (await proxy.ask(headers={"X-Surefoot": "Paper"})).report["preset"] == "paper"
-        assert (await proxy.ask(surefoot={"preset": "paper"})).report["preset"] == "paper"
+        assert (await proxy.ask(surefoot="paper", headers={"X-Surefoot": "off"})).report["preset"] == "paper"
         for wish in ({"surefoot": False}, {"surefoot": "off"}, {"headers": {"X-Surefoot": "off"}}):
             assert (await proxy.ask(**wish)).said == ("forwarded", "off")
     assert not any(b"surefoot" in data or "X-Surefoot" in headers for _, data, headers in upstream.requests)
@@ -94,6 +94,10 @@ async def test_a_request_names_its_preset_or_opts_out(kind):
         (b'{"messages": "hello"}', 400, "invalid_messages"),
         (b'{"messages": [], "surefoot": "fastest"}', 400, "invalid_preset"),
         (b'{"messages": [], "surefoot": {"upstream": "elsewhere"}}', 400, "invalid_preset"),
+        (b'{"messages": [], "surefoot": {"preset": "paper"}}', 400, "invalid_preset"),
+        (b'{"messages": [], "surefoot": {}}', 400, "invalid_preset"),
+        (b'{"messages": [], "surefoot": true}', 400, "invalid_preset"),
+        (b'{"messages": [], "surefoot": ""}', 400, "invalid_preset"),
         (b" " * (1 << 20) + b"{}", 413, "request_too_large"),
     ],
     ids=lambda value: str(value)[:20],

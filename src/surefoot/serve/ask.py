@@ -71,15 +71,12 @@ def parse(data: bytes, route: Route) -> Body:
 def wish(body: Body, header: str | None) -> str | None:
     """The preset that a request names, or "off". It is taken out of the body."""
     given = body.pop("surefoot", None)
-    if isinstance(given, dict) and set(given) <= {"preset"}:
-        given = given.get("preset")
-    if given is None or given is True:
-        given = header
-    if not isinstance(given, str | None) and given is not False:
+    if given is None and (given := header or None) is None:
+        return None
+    if not isinstance(given, str) and given is not False:
         raise Fault(400, "invalid_preset", """'surefoot' must be a preset's name, "off" or false.""")
-    name = OFF if given is False else (given or "").strip().lower()
     try:
-        return check_choice(name) if name else None
+        return check_choice(OFF if given is False else given.strip().lower())
     except SurefootError as error:
         raise Fault(400, "invalid_preset", str(error)) from error
 
