@@ -6,7 +6,7 @@ RUN python -m venv /opt/surefoot && /opt/surefoot/bin/pip install --no-cache-dir
 
 FROM python:3.12-slim
 COPY --from=build /opt/surefoot /opt/surefoot
-# Loopback can't be reached from outside a container. Set SUREFOOT_SERVE_KEY, or publish the port with care.
+# Loopback can't be reached from outside a container. So it starts only with SUREFOOT_SERVE_KEY, or with --open.
 ENV PATH=/opt/surefoot/bin:$PATH SUREFOOT_HOST=0.0.0.0 SUREFOOT_PORT=8400
 RUN useradd --uid 10001 --create-home surefoot
 USER 10001

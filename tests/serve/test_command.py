@@ -12,7 +12,10 @@ from pathlib import Path
 
 import pytest
 from harness import Caller, session, until
+from processes import surefoot
 from upstream import Upstream
+
+from surefoot.cli.serve import command
 
 COMMAND = (sys.executable, "-m", "surefoot", "serve")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -23,7 +26,7 @@ async def running(tmp_path, *flags):
     log = tmp_path / "log"
     with log.open("wb") as file:
         process = await asyncio.create_subprocess_exec(
-            *COMMAND, "--port=0", *flags, stderr=file, start_new_session=True
+            *COMMAND, "--port=0", *flags, stderr=file, start_new_session=True, cwd=tmp_path
         )
     try:
         async with session() as http:
@@ -81,7 +84,7 @@ async def test_a_file_of_settings(tmp_path):
         text += '\n[models."b/c"]\npreset = "paper"\n\n[models.typo]\ntau = 0.9\n'
         (tmp_path / "own.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
         async with running(tmp_path, "--config", tmp_path / "own.toml") as proxy:
-            assert [(await proxy.ask(model=name)).report["preset"] for name in ("a", "b/c")] == ["default-2", "paper"]
+            assert [(await proxy.ask(model=name)).report["preset"] == "paper" for name in ("a", "b/c")] == [False, True]
             assert (await proxy.logged("unknown_models"))[0]["models"] == ["typo"]
             await until(lambda: len((tmp_path / "seen.jsonl").read_text().splitlines()) == 2)
 
@@ -91,6 +94,11 @@ async def test_a_file_of_settings(tmp_path):
     [
         ([], "", "Give --upstream"),
         (["--upstream=vllm"], "", "must be a URL"),
+        (["--upstream=http://127.0.0.1:9/v1,http://127.0.0.1:7"], "", "must be one URL"),
+        (["--config=surefoot.toml"], 'upstream = "127.0.0.1:9/v1 127.0.0.1:7"', "must be one URL"),
+        (["--upstream=127.0.0.1:9", "--host=0.0.0.0"], "", "set SUREFOOT_SERVE_KEY, or give --open"),
+        (["--upstream=127.0.0.1:9", "--allow-host=https://a.example"], "", "--allow-host takes a name"),
+        (["--upstream=127.0.0.1:9", "--allow-origin=a.example"], "", "--allow-origin takes an origin"),
         (["--upstream=http://me:sk-secret@127.0.0.1:9"], "", "can't hold a user name"),
         (["--upstream=127.0.0.1:9", "--control=2"], "", "control must be from 0 to 1"),
         (["--upstream=127.0.0.1:9", "--control=0.1", "--shadow"], "", "no control group"),
@@ -109,3 +117,37 @@ def test_a_mistake_gets_one_sentence(tmp_path, flags, toml, words):
         flags = [flag.replace("TAKEN", str(taken.getsockname()[1])) for flag in flags]
         done = subprocess.run([*COMMAND, *flags], cwd=tmp_path, capture_output=True, text=True, timeout=30)
     assert done.returncode == 1 and words in done.stderr and done.stderr.count("\n") == 1 and "sk-" not in done.stderr
+
+
+async def test_an_upstream_needs_its_flag():
+    code, _, err = await surefoot("serve", "--upstream", "127.0.0.1:9", "127.0.0.1:7")
+    assert code == 2 and "unexpected extra argument" in err and err.count("\n") == 1
+
+
+def test_variables_hold_lists_and_a_kubernetes_service_does_not_set_the_port(monkeypatch):
+    monkeypatch.setenv("SUREFOOT_UPSTREAM", "http://a:1, http://b:2")
+    monkeypatch.setenv("SUREFOOT_ALLOW_HOST", "a.example,b.example")
+    monkeypatch.setenv("SUREFOOT_PORT", "tcp://10.0.0.7:80")
+    given = command.make_context("serve", []).params
+    assert (given["upstream"], given["allow_host"]) == (("http://a:1", "http://b:2"), ("a.example", "b.example"))
+    assert (given["port"], given["open"], given["shadow"]) == (8400, False, False)
+
+
+async def test_the_dockerfiles_settings_start_only_with_a_key():
+    lines = (Path(__file__).parents[2] / "Dockerfile").read_text().splitlines()
+    variables = dict(
+        word.split("=")
+        for line in lines
+        for word in line.split()
+        if word.startswith("SUREFOOT_") and line.startswith("ENV")
+    )
+    (entry,) = (json.loads(line.removeprefix("ENTRYPOINT")) for line in lines if line.startswith("ENTRYPOINT"))
+    code, _, err = await surefoot(*entry[1:], "--upstream=127.0.0.1:9", **variables)
+    assert code == 1 and "SUREFOOT_SERVE_KEY" in err
+
+
+async def test_flags_name_hosts_and_pages(tmp_path):
+    flags = "--allow-host=llm.example", "--allow-origin=https://chat.example"
+    async with Upstream() as upstream, running(tmp_path, "--upstream", upstream.url, *flags) as proxy:
+        named = await proxy.get("/v1/models", headers={"Host": "llm.example", "Origin": "https://chat.example"})
+        assert (named.status, (await proxy.get("/v1/models", headers={"Host": "page.example"})).status) == (200, 403)

@@ -15,19 +15,34 @@ STEERING = ("preset", "tau", "risk", "pool", "detector")
 MODELS = "surefoot.models"
 """The key in a context's `meta` of the file's settings for each model."""
 _FILES = ("pool", "detector", "record", "learn", "data")
+_LISTS = ("upstream", "allow_host", "allow_origin")
 _SETTINGS: dict[str, type] = {
-    **dict.fromkeys(("engine", "model", "preset", "upstream", "host", "judge", "judge_model", *_FILES), str),
+    **dict.fromkeys(("engine", "model", "preset", "host", "judge", "judge_model", *_LISTS, *_FILES), str),
     **dict.fromkeys(("tau", "risk", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
     **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency"), int),
-    "shadow": bool,
+    **dict.fromkeys(("shadow", "open"), bool),
 }
+
+
+class _Setting(click.Option):
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        given = self.resolve_envvar_value(ctx) or ""
+        if self.name == "port" and given.startswith("tcp://"):  # Kubernetes sets it, for a Service named surefoot
+            return None
+        return (split((given,)) or None) if self.name in _LISTS else super().value_from_envvar(ctx)
 
 
 def setting(name: str, help: str, **more: Any) -> Callable[[F], F]:
     """A flag that may also be given as a SUREFOOT_* variable or in the TOML file."""
     flag = f"--{name.replace('_', '-')}"
     return click.option(
-        flag, type=_SETTINGS[name], envvar=f"SUREFOOT_{name.upper()}", help=help, show_default=True, **more
+        flag,
+        cls=_Setting,
+        type=_SETTINGS[name],
+        envvar=f"SUREFOOT_{name.upper()}",
+        help=help,
+        show_default=True,
+        **more,
     )
 
 
@@ -84,7 +99,7 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
         name = key.strip().lower().replace("-", "_")
         if name not in allowed:
             raise SurefootError(f"{where}: there is no setting {key!r}; there are {', '.join(allowed)}.")
-        kind, values = _SETTINGS[name], value if name == "upstream" and isinstance(value, list) else [value]
+        kind, values = _SETTINGS[name], value if name in _LISTS and isinstance(value, list) else [value]
         try:
             if any(isinstance(each, list | dict) or isinstance(each, bool) != (kind is bool) for each in values):
                 raise ValueError(value)
@@ -92,7 +107,7 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
         except ValueError as error:
             wanted = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}[kind]
             raise SurefootError(f"{where}: {key} must be {wanted}, not {value!r}.") from error
-        checked[name] = values if name == "upstream" else values[0]
+        checked[name] = values if name in _LISTS else values[0]
         if name in _FILES:
             checked[name] = str(path.parent / Path(values[0]).expanduser())
     return checked

@@ -17,9 +17,11 @@ from surefoot.serve.settings import EXPLORED, Settings
     multiple=True,
     metavar="URL",
 )
-@click.argument("more", nargs=-1, metavar="")
-@setting("host", "The address to listen on.", default=Settings.host, metavar="ADDRESS")
+@setting("host", "The address to listen on. Any but loopback needs a key.", default=Settings.host, metavar="ADDRESS")
 @setting("port", "The port to listen on; 0 takes a free one.", default=Settings.port)
+@setting("open", "Listen beyond loopback with no key, so that anyone there can use the upstreams.", is_flag=True)
+@setting("allow_host", "A public name by which clients with no key reach the proxy.", multiple=True, metavar="NAME")
+@setting("allow_origin", "A web page that may use the proxy, as https://HOST.", multiple=True, metavar="ORIGIN")
 @setting("workers", "Processes that share the port.", default=Settings.workers)
 @setting("shadow", "Change nothing, and estimate what steering would save.", is_flag=True)
 @setting("control", "The share of requests to leave unsteered, so that the saving is measured. With --learn, 0.05.")
@@ -34,7 +36,7 @@ from surefoot.serve.settings import EXPLORED, Settings
 @setting("max_body", "Megabytes in the largest request.", default=Settings.max_body)
 @options.steering
 @click.pass_context
-def command(ctx: click.Context, /, upstream: tuple[str, ...], more: tuple[str, ...], **given: Any) -> None:
+def command(ctx: click.Context, /, **given: Any) -> None:
     """Steer the traffic of OpenAI-style and Ollama clients on its way to one or many servers.
 
     A client's key is passed upstream. If SUREFOOT_SERVE_KEY is set, clients must give that one, and upstreams get
@@ -42,13 +44,10 @@ def command(ctx: click.Context, /, upstream: tuple[str, ...], more: tuple[str, .
     """
     from surefoot.serve.workers import serve
 
-    if more and ctx.get_parameter_source("upstream") is not click.core.ParameterSource.COMMANDLINE:
-        upstream = ()
     steering = {name: given.pop(name) for name in options.STEERING}
     if given["control"] is None:
         given["control"] = EXPLORED if given["learn"] and not given["shadow"] else 0.0
     settings = Settings(
-        upstream=tuple(url for urls in (*upstream, *more) for url in urls.split(",") if url),
         steering=steering,
         models=ctx.meta.get(options.MODELS, {}),
         own_key=os.environ.get("SUREFOOT_SERVE_KEY") or None,

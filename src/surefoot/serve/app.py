@@ -1,7 +1,6 @@
 """The proxy in one process: its own routes, the checks on every request, and draining."""
 
 import asyncio
-import hmac
 import logging
 import socket
 import traceback
@@ -38,7 +37,7 @@ class Proxy:
 
     def __init__(self, settings: Settings, listener: socket.socket, folder: str | None = None, log: int = 2) -> None:
         self.settings, self._listener = settings, listener
-        self._models = Models(settings)
+        self._models, self._gate = Models(settings), settings.gate()
         self.metrics = metrics = Metrics(folder)
         self.journal = Journal(settings, lambda what: metrics.dropped.labels(what).inc(), log)
         self._requests: set[asyncio.Task[object]] = set()
@@ -133,6 +132,8 @@ class Proxy:
 
     async def _health(self, request: web.Request) -> web.Response:
         self._spoken.add(id(request.protocol))
+        if fault := self._gate.refusal(request.headers, needs_key=False):
+            return web.json_response(fault.body(ollama=False), status=fault.status)
         up = sum(replica.link.up for replica in self.fleet.replicas)
         status = "draining" if self._draining else "ok" if up else "no_upstream"
         body = {"status": status, "upstreams": len(self.fleet.replicas), "up": up}
@@ -141,7 +142,7 @@ class Proxy:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         self._spoken.add(id(request.protocol))
         client = Client(request, self.settings.timeout, closing=self._draining)
-        if request.path in ("/metrics", "/surefoot/savings") and self._admits(request):
+        if request.path in ("/metrics", "/surefoot/savings") and not self._gate.refusal(request.headers):
             return await self._own_route(request.path)
         task, account = asyncio.current_task(), Account(request.method, request.path)
         assert task
@@ -187,19 +188,12 @@ class Proxy:
             async with asyncio.timeout(seconds):
                 await client.fail(fault)
 
-    def _admits(self, request: web.BaseRequest) -> bool:
-        if not (key := self.settings.own_key):
-            return True
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        given = token.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
-        return hmac.compare_digest(given.encode(errors="replace"), key.encode())
-
     async def _read(self, client: Client) -> bytes:
         request, limit = client.request, self.settings.max_body * (1 << 20)
         data = bytearray()
         try:
-            if not (self._admits(request) or client.preflight):
-                raise Fault(401, "invalid_api_key", "The API key is missing or wrong.")
+            if fault := self._gate.refusal(request.headers, needs_key=not client.preflight):
+                raise fault
             if ".." in request.path.split("/"):
                 raise Fault(400, "invalid_path", "A path can't hold '..'.")
             while max(request.content_length or 0, len(data)) <= limit:

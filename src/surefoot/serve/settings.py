@@ -8,8 +8,9 @@ from typing import Any
 from surefoot.engines.http import server_root
 from surefoot.errors import SurefootError
 from surefoot.records.lessons import Lessons
+from surefoot.serve.gate import Gate, is_loopback
 
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 EXPLORED = 0.05
 """The share of requests that a proxy which learns leaves unsteered, unless it is told another."""
 
@@ -19,6 +20,10 @@ class Settings:
     upstream: tuple[str, ...]
     host: str = "127.0.0.1"
     port: int = 8400
+    open: bool = False
+    """Whether it may listen beyond loopback with no key."""
+    allow_host: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
     workers: int = 1
     steering: dict[str, Any] = field(default_factory=dict)
     """Arguments of `Steering.of`, for every model."""
@@ -54,6 +59,15 @@ class Settings:
         for name, key in (("SUREFOOT_SERVE_KEY", self.own_key), ("SUREFOOT_API_KEY", self.upstream_key)):
             if key and not (key.isascii() and key.isprintable() and key == key.strip()):
                 raise SurefootError(f"{name} must be one line of ASCII, with no space around it.")
+        if not (is_loopback(self.host) or self.own_key or self.open):
+            raise SurefootError(
+                f"Anyone who can reach {self.host or 'this machine'} could use every route of the upstreams: "
+                "set SUREFOOT_SERVE_KEY, or give --open if that is meant."
+            )
+        self.gate()
+
+    def gate(self) -> Gate:
+        return Gate(self.own_key, self.host, self.allow_host, self.allow_origin)
 
     @property
     def lessons(self) -> Lessons | None:
@@ -61,10 +75,14 @@ class Settings:
 
     def _root(self, url: str) -> str:
         root = server_root(url)
+        if "," in url or len(url.split()) > 1:
+            raise SurefootError(
+                "An upstream must be one URL: repeat --upstream, give a list in a file, or use commas in the variable."
+            )
         if root is None:
             raise SurefootError("An upstream must be a URL such as http://127.0.0.1:8000.")
         if "@" in root.netloc:
             raise SurefootError("An upstream's URL can't hold a user name: put its key in SUREFOOT_API_KEY.")
-        if root.port == self.port and root.hostname in (*LOOPBACK, self.host):
+        if root.port == self.port and root.hostname in (*_LOOPBACK, self.host):
             raise SurefootError(f"The upstream {root.geturl()} is where the proxy would listen: give another --port.")
         return root.geturl()

@@ -22,7 +22,7 @@ from surefoot.serve.app import Proxy
 from surefoot.serve.journal import check_record, log
 from surefoot.serve.metrics import combined
 from surefoot.serve.models import Models
-from surefoot.serve.settings import LOOPBACK, Settings
+from surefoot.serve.settings import Settings
 
 _RESTART_SECONDS = 1.0
 _STOPS = (signal.SIGTERM, signal.SIGINT)
@@ -38,12 +38,7 @@ def serve(settings: Settings) -> None:
     _allow_many_connections()
     with bind(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        exposed = settings.host not in LOOPBACK and not settings.own_key
-        log(
-            "listening",
-            url=f"http://{host}:{listener.getsockname()[1]}",
-            warning="Anyone who can reach this address can reach the upstreams: set SUREFOOT_SERVE_KEY." * exposed,
-        )
+        log("listening", url=f"http://{host}:{listener.getsockname()[1]}")
         entries = asyncio.run(_work(settings, listener)) if settings.workers == 1 else _supervise(settings, listener)
     for entry in entries:
         log("savings", summary=savings.sentence(entry), **entry)
