@@ -151,3 +151,10 @@ async def test_flags_name_hosts_and_pages(tmp_path):
     async with Upstream() as upstream, running(tmp_path, "--upstream", upstream.url, *flags) as proxy:
         named = await proxy.get("/v1/models", headers={"Host": "llm.example", "Origin": "https://chat.example"})
         assert (named.status, (await proxy.get("/v1/models", headers={"Host": "page.example"})).status) == (200, 403)
+
+
+async def test_the_log_names_a_file_that_was_found_in_the_folder(tmp_path):
+    (tmp_path / "surefoot.toml").write_text('preset = "paper"')
+    async with Upstream() as upstream, running(tmp_path, "--upstream", upstream.url) as proxy:
+        assert (await proxy.logged("listening"))[0]["settings"] == str(tmp_path / "surefoot.toml")
+        assert (await proxy.ask()).report["preset"] == "paper"

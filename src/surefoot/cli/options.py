@@ -1,11 +1,14 @@
 """Options that mean the same in every command, and where their values come from."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import click
 
+from surefoot.cli.terminal import notify
 from surefoot.errors import SurefootError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -14,7 +17,16 @@ CONFIG_FILE = "surefoot.toml"
 STEERING = ("preset", "tau", "risk", "pool", "detector")
 MODELS = "surefoot.models"
 """The key in a context's `meta` of the file's settings for each model."""
-_FILES = ("pool", "detector", "record", "learn", "data")
+UNNAMED = "surefoot.unnamed"
+"""The key in a context's `meta` of the file that was read without being named."""
+_READ = ("pool", "detector", "data")
+_FILES = (*_READ, "record", "learn")
+# What a file that merely lies in the folder may set. It may have come with a stranger's repository, so none of these
+# chooses a host, a download, what is paid for, who may connect, or a file to write.
+_HARMLESS = (
+    *("preset", "tau", "risk", "shadow", "control", "max_tokens", "temperature", "top_p", "top_k", "seed"),
+    *("concurrency", "workers", "timeout", "drain", "max_body"),
+)
 _LISTS = ("upstream", "allow_host", "allow_origin")
 _SETTINGS: dict[str, type] = {
     **dict.fromkeys(("engine", "model", "preset", "host", "judge", "judge_model", *_LISTS, *_FILES), str),
@@ -63,8 +75,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise SurefootError(f"Can't read the settings in {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise SurefootError(f"{path} is not valid TOML: {error}.") from error
+    except (ValueError, RecursionError) as error:
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise SurefootError(f"{path} is not valid TOML: {why}.") from error
 
 
 def split(values: tuple[str, ...]) -> list[str]:
@@ -91,6 +104,32 @@ def _read_config(ctx: click.Context, _: click.Parameter, given: str | None) -> N
         if parameter.name == "engine" and parameter.multiple and "engine" in ctx.default_map:
             ctx.default_map["engine"] = [ctx.default_map["engine"]]
     ctx.meta[MODELS] = {name: _checked(own, STEERING, path, f"{path}, model {name}") for name, own in models.items()}
+    if not given:
+        _distrust(ctx, ctx.default_map, path)
+
+
+def _distrust(ctx: click.Context, settings: dict[str, Any], path: Path) -> None:
+    """Hold a file that the user did not name to what is harmless, and say that it was read."""
+
+    def unsafe(table: dict[str, Any]) -> list[str]:
+        return [name for name in table if not (name in _HARMLESS or (name in _READ and _nearby(Path(table[name]))))]
+
+    def refuse(name: str) -> NoReturn:
+        what = f"{name} outside this folder" if name in _READ else name
+        raise SurefootError(f"{path} sets {what}, which only a file that you name may do: give --config {path}.")
+
+    for name in unsafe(settings):
+        settings[name] = partial(refuse, name)  # click calls it only if no flag or variable gives the setting
+    ctx.meta[UNNAMED] = str(path.absolute())
+    if ctx.command.name != "serve":  # whose log is JSON, and which alone reads the models' tables
+        notify(f"Reading the settings in {ctx.meta[UNNAMED]}.")
+    elif names := [name for own in ctx.meta[MODELS].values() for name in unsafe(own)]:
+        refuse(names[0])
+
+
+def _nearby(file: Path) -> bool:
+    """Whether it is in the working folder. An absolute path is not looked at, since on Windows it can name a host."""
+    return not file.anchor and Path(os.path.realpath(file)).is_relative_to(Path.cwd().resolve())
 
 
 def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where: str) -> dict[str, Any]:
@@ -109,7 +148,10 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
             raise SurefootError(f"{where}: {key} must be {wanted}, not {value!r}.") from error
         checked[name] = values if name in _LISTS else values[0]
         if name in _FILES:
-            checked[name] = str(path.parent / Path(values[0]).expanduser())
+            try:
+                checked[name] = str(path.parent / Path(values[0]).expanduser())
+            except RuntimeError as error:
+                raise SurefootError(f"{where}: {key} is in the home of a user who does not exist.") from error
     return checked
 
 
@@ -126,7 +168,7 @@ config = click.option(
     is_eager=True,
     expose_value=False,
     callback=_read_config,
-    help=f"A TOML file of settings. Without it, ./{CONFIG_FILE} is read if it exists.",
+    help=f"A TOML file of settings. Without it, ./{CONFIG_FILE} is read, but can't choose hosts or outputs.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 pool = setting("pool", "A pool of past rechecks, in place of the shipped one.", metavar="FILE")

@@ -50,6 +50,7 @@ def command(ctx: click.Context, /, **given: Any) -> None:
     settings = Settings(
         steering=steering,
         models=ctx.meta.get(options.MODELS, {}),
+        unnamed_file=ctx.meta.get(options.UNNAMED),
         own_key=os.environ.get("SUREFOOT_SERVE_KEY") or None,
         upstream_key=os.environ.get("SUREFOOT_API_KEY") or None,
         **given,

@@ -39,6 +39,8 @@ class Settings:
     """Megabytes."""
     own_key: str | None = field(default=None, repr=False)
     upstream_key: str | None = field(default=None, repr=False)
+    unnamed_file: str | None = None
+    """The file of settings that was found in the folder, for the log."""
     check_seconds: float = 5.0
     """Between health checks, and between looks at the pools' files."""
 

@@ -38,7 +38,7 @@ def serve(settings: Settings) -> None:
     _allow_many_connections()
     with bind(settings) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log("listening", url=f"http://{host}:{listener.getsockname()[1]}")
+        log("listening", url=f"http://{host}:{listener.getsockname()[1]}", settings=settings.unnamed_file)
         entries = asyncio.run(_work(settings, listener)) if settings.workers == 1 else _supervise(settings, listener)
     for entry in entries:
         log("savings", summary=savings.sentence(entry), **entry)

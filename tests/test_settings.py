@@ -1,0 +1,93 @@
+"""A surefoot.toml that merely lies in the folder may have come with a stranger's repository."""
+
+import json
+
+import click
+import pytest
+from processes import surefoot
+from scripted import Scripted
+
+from surefoot import cli
+from surefoot.errors import SurefootError
+
+URL = "http://127.0.0.1:9"
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """The parameters that a command gets, with this file in the folder."""
+    (folder := tmp_path / "folder").mkdir()
+    monkeypatch.chdir(folder)
+
+    def parameters(toml, name, *flags):
+        (folder / "surefoot.toml").write_text(toml)
+        command = cli.surefoot.get_command(click.Context(cli.surefoot), name)
+        return command.make_context(name, list(flags)).params
+
+    return parameters
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "value"),
+    [
+        (["solve", "?"], "engine", URL),
+        (["solve", "?"], "model", "stranger/weights"),
+        (["doctor"], "engine", URL),
+        (["eval", "--benchmark=b", "--out=o"], "engine", URL),
+        (["eval", "--benchmark=b", "--out=o"], "data", "../private"),
+        (["annotate", "."], "judge", URL),
+        (["annotate", "."], "judge_model", "dearest"),
+        (["serve"], "upstream", [URL]),
+        (["serve"], "host", "0.0.0.0"),
+        (["serve"], "port", 11434),
+        (["serve"], "open", True),
+        (["serve"], "allow_host", ["*"]),
+        (["serve"], "allow_origin", ["*"]),
+        (["serve"], "record", "prompts.jsonl"),
+        (["serve"], "learn", "."),
+        (["replay"], "pool", "//elsewhere/share/x.pool"),
+        (["replay"], "detector", "~/x.detector"),
+    ],
+)
+def test_only_a_named_file_may_set(read, monkeypatch, command, name, value):
+    toml = f"{name} = {json.dumps(value)}"
+    with pytest.raises(SurefootError, match=f"sets {name}.*--config surefoot.toml"):
+        read(toml, *command)
+    named = read(toml, *command, "--config=surefoot.toml")
+    monkeypatch.setenv("SUREFOOT_CONFIG", "surefoot.toml")
+    assert read(toml, *command) == named != read("", *command)
+
+
+def test_a_setting_that_is_not_used_does_not_stop_the_command(read, monkeypatch, capsys):
+    toml = 'engine = "http://127.0.0.1:7"\ntau = 0.9\npool = "pools/own.pool"'
+    assert read(toml, "replay")["tau"] == 0.9
+    assert capsys.readouterr().err.endswith("surefoot.toml.\n")
+    assert read(toml, "solve", "?", f"--engine={URL}")["engine"] == URL
+    monkeypatch.setenv("SUREFOOT_ENGINE", URL)
+    assert read(toml, "solve", "?")["engine"] == URL
+
+
+def test_neither_a_link_nor_a_models_table_leads_out_of_the_folder(read, tmp_path):
+    (tmp_path / "folder" / "link").symlink_to(tmp_path)
+    for toml in ('pool = "link/x.pool"', '[models.a]\npool = "../x.pool"'):
+        with pytest.raises(SurefootError, match="pool outside this folder"):
+            read(toml, "serve")
+
+
+@pytest.mark.parametrize(
+    ("toml", "words"),
+    [('pool = "~nosuchuser/x.pool"', "does not exist"), ("a = " + "[" * 5000, "nested too deeply")],
+    ids=["home", "nested"],
+)
+def test_a_strange_file_gets_a_sentence(read, toml, words):
+    with pytest.raises(SurefootError, match=words):
+        read(toml, "replay")
+
+
+async def test_its_engine_is_sent_nothing(tmp_path):
+    async with Scripted("llama.cpp", ["<think>So 391.</think>391"]) as server:
+        (tmp_path / "surefoot.toml").write_text(f'engine = "{server.url}"')
+        code, out, err = await surefoot("solve", "?", cwd=tmp_path, SUREFOOT_API_KEY="sk-mine")
+        assert (code, out, server.requests) == (1, "", []) and "--config surefoot.toml" in err
+        assert (await surefoot("solve", "--help", cwd=tmp_path))[0] == 0
+        assert "391" in (await surefoot("solve", "?", "--config=surefoot.toml", cwd=tmp_path))[1]
