@@ -1,19 +1,23 @@
 """Where the engines' sources differ from each other in ways that a small model does not show."""
 
 import json
+from contextlib import AsyncExitStack
 
 import pytest
 import sglang_source
 from aiohttp import web
 from harness import CHAT, serving
-from upstream import ANSWER, CALL, TURN, Upstream, script
+from parts import RECHECK, SOLUTION, tokens
+from upstream import AFTER_SIGNAL, ANSWER, CALL, TURN, Upstream, script
 
+from surefoot.presets import SIGNAL
 from surefoot.serve.ask import ROUTES, Ask
 from surefoot.serve.dialects.base import Card, Prompt, Written
 from surefoot.serve.dialects.llamacpp import LlamaCpp
 from surefoot.serve.dialects.ollama import Ollama
 from surefoot.serve.dialects.tokens import SGLang, Vllm
 from surefoot.serve.faults import Unsteerable
+from surefoot.serve.link import Link
 from surefoot.text.thinking import HARMONY, TAGS
 
 TEXT = "/v1/completions"
@@ -132,7 +136,7 @@ async def test_the_sglang_dialect_uses_only_what_its_source_declares():
         replies.append(await proxy.ask(tools=TOOLS))
     assert [got.said for got in replies] == [("steered", None)] * 3
     models = {
-        "/v1/models": None,
+        **dict.fromkeys(("/v1/models", "/model_info", "/server_info")),
         "/tokenize": "TokenizeRequest",
         "/detokenize": "DetokenizeRequest",
         CHAT: "ChatCompletionRequest",
@@ -164,3 +168,106 @@ async def test_sglang_adapters_usage_and_headers_that_ask_for_ids():
         assert [leg.body["model"] for leg in upstream.legs] == ["toy:tuned"] * 2
         upstream.pause = 0
         assert (await proxy.ask(headers={"X-Sglext-Return-Output-Ids": "1"})).said == ("forwarded", "setting")
+
+
+PAPER = {"X-Surefoot": "paper"}
+LIMIT = len(tokens(f"<think>\n{SOLUTION}{RECHECK} {SIGNAL}{AFTER_SIGNAL}")) + 2
+"""It leaves room for the signal, and runs out before the answer is whole."""
+
+
+def limited(kind, limit=LIMIT, caps=False, **options):
+    upstream = Upstream(kind, **options)
+    upstream.limit, upstream.caps = limit, caps
+    return upstream
+
+
+@pytest.mark.parametrize(
+    ("kind", "caps", "fields"),
+    [
+        *((kind, False, {}) for kind in ("vllm", "llama.cpp", "ollama")),
+        ("vllm", False, {"tools": TOOLS}),
+        ("vllm", False, {"n": 2}),
+        ("vllm", True, {"max_tokens": 900}),
+        ("vllm", True, {"path": TEXT, "prompt": TURN, "max_tokens": 900}),
+        ("llama.cpp", False, {"max_tokens": -1}),
+        ("llama.cpp", False, {"path": TEXT, "prompt": TURN}),
+        ("llama.cpp", True, {"max_tokens": 900}),
+        ("ollama", False, {"path": "/api/chat"}),
+    ],
+)
+async def test_all_legs_share_a_limit_that_only_the_server_sets(kind, caps, fields):
+    async with serving(limited(kind, caps=caps)) as proxy:
+        got = await proxy.ask(headers=PAPER, **fields)
+    n = fields.get("n", 1)
+    assert (got.report["steered"], got.finishes) == (True, ["length"] * n)
+    assert got.usages[0]["completion_tokens"] == LIMIT * n
+
+
+@pytest.mark.parametrize(("kind", "asked"), [("vllm", 900), ("llama.cpp", 900), ("ollama", 900), ("ollama", -1)])
+async def test_a_client_may_ask_for_more_than_a_servers_default(kind, asked):
+    async with serving(upstream := limited(kind, 12)) as proxy:
+        got = await proxy.ask(headers=PAPER, max_tokens=asked)
+    assert (len(upstream.legs), got.finishes, got.content.strip()) == (2, ["stop"], ANSWER)
+
+
+async def test_a_servers_limit_that_leaves_no_room_means_no_cut():
+    upstream = limited("llama.cpp", len(tokens(f"<think>\n{SOLUTION}{RECHECK}")) + 4)
+    upstream.pause = 0.5
+    async with serving(upstream) as proxy:
+        got = await proxy.ask(headers=PAPER)
+    assert (got.said, got.finishes) == (("watched", "limit"), ["length"])
+
+
+@pytest.mark.parametrize("limit", [None, 1500])
+async def test_vllm_is_not_asked_for_more_than_its_window_holds(limit):
+    async with serving(upstream := limited("vllm", limit, window=2000)) as proxy:
+        await proxy.ask("word " * 700, headers=PAPER)
+        await proxy.ask("word " * 700, headers=PAPER, tools=TOOLS)
+    bare, parsed = upstream.legs[1].body, upstream.legs[3].body
+    assert len(bare["prompt"]) + bare["max_tokens"] == 2000
+    assert parsed.get("max_tokens") == (limit and 2000 - len(parsed["kv_transfer_params"]["prompt_token_ids"]))
+
+
+async def test_no_cut_is_made_until_the_servers_limit_is_known():
+    upstream = limited("ollama")
+    async with serving(upstream) as proxy:
+        upstream.pause = 0
+        for status in (503, 401):
+            upstream.broken["/api/show"] = status
+            assert (await proxy.ask(headers=PAPER)).said == ("forwarded", "cannot_resume")
+        upstream.pause, upstream.broken = 3, {}
+        assert [(await proxy.ask(headers=PAPER)).usages[0]["completion_tokens"] for _ in range(2)] == [LIMIT] * 2
+    assert sum(path == "/api/show" for path, *_ in upstream.requests) == 3
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "llama.cpp"])
+async def test_nothing_of_one_clients_thought_goes_upstream_under_anothers_key(kind):
+    odd = "\t \t"
+    upstream = Upstream(kind, script(opener=f"<think>{odd}", thought=f"Zelda owes. {SOLUTION}{RECHECK}"))
+    upstream.pause = 0
+    async with serving(upstream) as proxy:
+        await proxy.ask(
+            "What of Zelda?", headers={"Authorization": "Bearer first", "X-Surefoot": "paper"}, max_tokens=9
+        )
+        before, upstream.texts, upstream.pause = len(upstream.requests), script(CALL), 3
+        got = await proxy.ask(headers=PAPER | {"Authorization": "Bearer second"}, tools=TOOLS)
+    later = upstream.requests[before:]
+    assert got.report["steered"] and not any("first" in headers.get("Authorization", "") for *_, headers in later)
+    texts = [data.decode() for _, data, _ in later] + [leg.written for leg in (upstream.probes[-1], upstream.legs[-1])]
+    assert not any("Zelda" in text or odd in text for text in texts)
+
+
+@pytest.mark.parametrize("switch", [True, False])
+async def test_sglangs_strict_thinking_gets_no_ending_if_the_model_must_think(switch):
+    upstream = Upstream("sglang")
+    describe, render = upstream._describe, upstream.render
+    upstream._describe = lambda path, body: (
+        {"enable_strict_thinking": True} if path == "/server_info" else describe(path, body)
+    )
+    upstream.render = render if switch else lambda body: render(body | {"chat_template_kwargs": None})
+    async with upstream, AsyncExitStack() as stack:
+        stack.push_async_callback((link := Link(upstream.url, 10)).close)
+        sglang = SGLang(link, Card("toy"), ask(), {})
+        sglang.rules = await sglang.find_rules()
+    assert sglang.resume(Prompt(TURN), Written("<think>", "So."), None)
+    assert bool(sglang.resume(Prompt(TURN), Written("<think>", f"So.{TAGS.ending}", TAGS.ending), None)) == switch

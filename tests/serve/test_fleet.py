@@ -1,10 +1,10 @@
-"""Replicas that are locked, down, hung or busy."""
+"""Replicas that are locked, down, hung or busy, or that are not alike."""
 
 import asyncio
 
 import pytest
 from harness import serving, until
-from upstream import ANSWER, Upstream
+from upstream import ANSWER, KINDS, Upstream
 
 KEY = {"Authorization": "Bearer sk-client"}
 
@@ -125,3 +125,90 @@ async def test_no_cut_is_made_behind_a_queue_unless_the_resume_can_skip_it(kind,
         await asyncio.sleep(0.6)
         assert (await proxy.ask()).said == said
         queued.cancel()
+
+
+def model(kind, name, weights):
+    upstream = Upstream(kind, models=[name])
+    upstream.weights, upstream.pause = weights, 0
+    return upstream
+
+
+async def answering(proxy, upstreams, name):
+    """The upstreams that requests for a model go to, when each in turn has the least load."""
+    found = set()
+    for replica in proxy.proxy.fleet.replicas:
+        replica.load -= 1000
+        before = [len(each.legs) for each in upstreams]
+        await proxy.ask(model=name, headers={"X-Surefoot": "off"})
+        replica.load += 1000
+        found |= {number for number, each in enumerate(upstreams) if len(each.legs) > before[number]}
+    return found
+
+
+async def listed(proxy):
+    return [entry["id"] for entry in (await proxy.get("/v1/models")).chunks[0]["data"]]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [[("model.gguf", 1), ("model.gguf", 2)], [("/a/model.gguf", 1), ("/b/model.gguf", 1)]],
+    ids=["sizes", "paths"],
+)
+async def test_llamacpp_servers_whose_files_share_a_name_are_told_apart(files):
+    upstreams = [model("llama.cpp", *file) for file in files * 2]
+    async with serving(*upstreams) as proxy:
+        assert await listed(proxy) == [files[0][0], "model.gguf@2"]
+        for name, expected in (("model.gguf", {0, 2}), (files[0][0], {0, 2}), ("model.gguf@2", {1, 3})):
+            assert await answering(proxy, upstreams, name) == expected
+        assert await answering(proxy, upstreams, files[1][0]) == ({0, 2} if files[1][0] == "model.gguf" else {1, 3})
+        upstreams[1].pause = upstreams[3].pause = 3
+        assert (await proxy.ask(model="model.gguf@2", surefoot="paper")).report["steered"]
+        assert (await proxy.logged(count=18))[-1]["model"] == "model.gguf@2"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_another_model_of_the_same_name_is_not_a_spare(kind):
+    pair = [model(kind, "toy", weights) for weights in ("org/one", "org/two")]
+    async with serving(*pair, check_seconds=0.05) as proxy:
+        assert await answering(proxy, pair, "toy") == {0}
+        assert (await proxy.logged("not_a_replica"))[0]["upstream"] == pair[1].url
+        await pair[0].die()
+        await until(lambda: not proxy.proxy.fleet.replicas[0].link.up)
+        assert (await proxy.ask()).status == 502 and not pair[1].legs
+
+
+async def test_the_same_weights_in_other_places_or_engines_are_replicas():
+    paths = "Org/Toy-8B", "/mnt/toy-8b/", "/cache/hub/models--Org--Toy-8B/snapshots/0a1b"
+    upstreams = [*(model("vllm", "toy", path) for path in paths), model("llama.cpp", "toy", 1)]
+    async with serving(*upstreams) as proxy:
+        assert await answering(proxy, upstreams, "toy") == {0, 1, 2, 3}
+
+
+async def test_a_stored_response_is_found_on_its_replica_by_any_worker():
+    pair = [Upstream(key="sk-client"), Upstream(key="sk-client")]
+    async with serving(*pair) as one, serving(*(each.url for each in pair)) as other:
+
+        async def send(proxy, method, path="", **body):
+            return await proxy.send(f"/v1/responses{path}", method, json=body or None, headers=KEY)
+
+        one.proxy.fleet.replicas[0].load += 1000
+        first = (await send(one, "POST", model="toy", input="?")).chunks[0]["id"]
+        one.proxy.fleet.replicas[0].load -= 1000
+        undo = prefer_first(other)
+        for named in ({"model": "toy"}, {}):
+            assert (await send(other, "POST", previous_response_id=first, **named)).status == 200
+        assert [len(each.stored) for each in pair] == [0, 3]
+        for method, rest in (("GET", ""), ("GET", "/input_items"), ("POST", "/cancel"), ("DELETE", "")):
+            assert (await send(other, method, f"/{first}{rest}")).status == 200
+        assert (await send(other, "GET", f"/{first}")).errors == [{"message": "no such response"}]
+        undo()
+
+
+async def test_a_stored_response_waits_for_no_other_replica_and_is_not_called_lost_with_its_own():
+    hung, keeper = Upstream(), Upstream()
+    hung.broken["/v1/responses/resp_1"], keeper.stored["resp_1"] = "stalls", {"id": "resp_1"}
+    async with serving(hung, keeper) as proxy:
+        assert (await asyncio.wait_for(proxy.get("/v1/responses/resp_1"), 5)).status == 200
+        hung.broken.clear()
+        await keeper.die()
+        assert (await proxy.get("/v1/responses/resp_1")).status == 502

@@ -35,6 +35,7 @@ def eager(*args, **options):
         ("setting", "llama.cpp", {"reasoning_format": "none"}),
         ("stop", "vllm", {"stop": "</think>"}),
         ("tools", "ollama", {"tools": TOOLS}),
+        ("tools", "vllm", {"tools": TOOLS, "tool_choice": "none"}),
     ],
 )
 async def test_what_cannot_be_steered_is_forwarded_byte_for_byte(reason, kind, fields):

@@ -12,6 +12,7 @@ from aiohttp import web
 from parts import RECHECK, SOLUTION, tokens
 
 from surefoot.presets import ONWARD, PRESETS, SIGNAL
+from surefoot.serve.probes import SAMPLE
 
 KINDS = ("vllm", "sglang", "llama.cpp", "ollama")
 FIELDS = {"vllm": ("reasoning",), "sglang": ("reasoning_content",), "llama.cpp": ("reasoning_content",)}
@@ -21,6 +22,7 @@ AFTER_SIGNAL = " Nineteen it is."
 ANSWER = "She has 19 left ∛. Step 3 was easy."
 CALL = '<tool_call>{"name":"record","arguments":{"count":19}}</tool_call>'
 TURN = "<|im_start|>assistant\n"
+NO_LIMIT = 1 << 30
 _VOCABULARY, _NUMBERS = [], {}  # of every replica
 
 
@@ -53,6 +55,9 @@ class Upstream:
         self.pause = 3.0  # just after a recheck, which leaves a proxy the time to cut
         self.delay = 0.0
         self.logprob = None  # of every token
+        self.limit, self.caps = None, False  # the server's own, and whether a request can't ask for more
+        self.weights = "toy"
+        self.stored = {}
         self.split = tokens
         self.bytewise = self.restarts = self.hides_usage = False
         self.requests, self.legs, self.probes, self.unfaithful, self.fired = [], [], [], [], []
@@ -113,6 +118,13 @@ class Upstream:
         body = json.loads(data) if data else {}
         if body.get("model", self.models[0]).removesuffix(":latest") not in self.models and self.kind != "llama.cpp":
             return web.json_response({"error": {"message": "no such model"}}, status=404)
+        if request.path.startswith("/v1/responses"):
+            return self._respond(request, body)
+        if "min_tokens" in body and body["min_tokens"] > (
+            most := min(self._granted(body), self.window - len(tokens(self.render(body))))
+        ):
+            said = f"min_tokens must be less than or equal to max_tokens={most}, got {body['min_tokens']}."
+            return web.json_response({"error": {"message": said}}, status=400)
         reply = self._describe(request.path, body)
         if reply is None and request.method == "POST":
             return await self._generate(request, body)
@@ -122,14 +134,40 @@ class Upstream:
             else web.json_response(reply, headers={"Access-Control-Allow-Origin": "*"})
         )
 
+    def _respond(self, request, body):
+        wanted = body.get("previous_response_id") or "".join(request.path.split("/")[3:4])
+        if wanted and wanted not in self.stored:
+            return web.json_response({"error": {"message": "no such response"}}, status=404)
+        if request.path == "/v1/responses":
+            wanted = f"resp_{self.port}_{len(self.requests)}"
+            self.stored[wanted] = {"id": wanted, "object": "response", "output": []}
+        return web.json_response((self.stored.pop if request.method == "DELETE" else self.stored.get)(wanted))
+
+    def _granted(self, options, default=None):
+        names = ("num_predict", "n_predict", "max_completion_tokens", "max_tokens")
+        asked, own = next((options[name] for name in names if options.get(name)), default), self.limit or NO_LIMIT
+        if asked is None or asked < 0:
+            return NO_LIMIT if asked and self.kind == "ollama" else own
+        return min(asked, own) if self.caps else asked
+
     def _describe(self, path, body):
         suffix = ":latest" * (self.kind == "ollama")
         match self.kind, path:
             case _, "/v1/models":
                 entry = {"owned_by": self.kind, "max_model_len": self.window}
+                entry |= {"vllm": {"root": self.weights}, "llama.cpp": {"meta": {"size": self.weights}}}.get(
+                    self.kind, {}
+                )
                 return {"object": "list", "data": [entry | {"id": name + suffix} for name in self.models]}
             case "llama.cpp", "/props":
                 return {"total_slots": 4, "default_generation_settings": {"n_ctx": self.window}}
+            case "llama.cpp", "/completion" if "grammar" in body:
+                limit = self._granted(body)
+                return {"tokens_predicted": 1, "generation_settings": {"n_predict": -1 if limit == NO_LIMIT else limit}}
+            case "sglang", "/model_info":
+                return {"model_path": self.weights}
+            case "ollama", "/api/show":
+                return {"parameters": f"top_k   20\nnum_predict   {self.limit or -1}"}
             case "llama.cpp", "/slots":
                 return [{"id": slot, "params": {"mirostat_eta": mark}} for mark, slot in self._slots.items()]
             case "llama.cpp", "/apply-template":
@@ -137,7 +175,8 @@ class Upstream:
             case "llama.cpp", "/tokenize":
                 return {"tokens": self.ids(body["content"])}
             case "ollama", "/api/tags" | "/api/ps":
-                return {"models": [{"name": name + suffix, "context_length": self.window} for name in self.models]}
+                entry = {"context_length": self.window, "digest": self.weights}
+                return {"models": [entry | {"name": name + suffix} for name in self.models]}
             case "ollama", _ if body.get("_debug_render_only"):
                 return {"_debug_info": {"rendered_template": self.render(body)}}
             case "vllm" | "sglang", "/tokenize":
@@ -158,6 +197,8 @@ class Upstream:
         return self.render(body) + "<think>\n" * (not self.opens) + body["messages"][-1]["reasoning_content"] + ending
 
     def _continue(self, written):
+        if written.endswith(SAMPLE):
+            return " how many there are, one step at a time."
         at, marker = max(((written.rfind(m) + len(m), m) for m in self.texts if m and m in written), default=(0, ""))
         whole = written[:at] + self.texts[marker]
         if not whole.startswith(written):
@@ -168,9 +209,8 @@ class Upstream:
         prompt, options = self._prompt(body), body.get("options", body)
         head, _, written = prompt.rpartition(TURN + self.opens)
         leg = Leg(request.path, body, request.headers, head.rpartition("user\n")[2].split("<|im_end|>")[0], written)
-        default = 16 if request.path == "/v1/completions" and self.kind != "llama.cpp" else 1 << 30
-        names = ("num_predict", "n_predict", "max_completion_tokens", "max_tokens")
-        limit = next((options[name] for name in names if options.get(name)), default)
+        default = 16 if request.path == "/v1/completions" and self.kind != "llama.cpp" else None
+        limit = self._granted(options, default)
         position = what = None
         if limit <= 8 and options.get("temperature") == 0:
             self.probes.append(leg)

@@ -129,6 +129,9 @@ class Proxy:
         self.metrics.up.labels(link.url).set(link.up)
         models = sorted({card.name for card in replica.cards.values()})
         self.journal.log("upstream", upstream=link.url, up=link.up, engine=dialect and dialect.name, models=models)
+        if replica.renamed:
+            warning = "An earlier upstream has another model by this name, and gets its requests."
+            self.journal.log("not_a_replica", upstream=link.url, names=replica.renamed, warning=warning)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._spoken.add(id(request.protocol))

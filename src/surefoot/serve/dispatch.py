@@ -23,6 +23,7 @@ from surefoot.serve.models import Models
 from surefoot.serve.relay import relay
 from surefoot.serve.settings import Settings
 from surefoot.serve.shadow import Tap
+from surefoot.serve.stored import keeper, response_id
 from surefoot.serve.wires import WIRES
 
 _LISTS = {"/v1/models": ("data", "id"), "/api/tags": ("models", "name"), "/api/ps": ("models", "name")}
@@ -121,7 +122,15 @@ class Dispatch:
 
     async def _forward(self, data: bytes, streams: bool, tap: Tap | None = None) -> None:
         self._client.say(self._account.status, self._account.reason)
-        replicas = [replica for replica, _ in self._places] or [self._fallback()]
+        request, serving = self._client.request, [replica for replica, _ in self._places]
+        replicas, possible = serving or [self._fallback()], serving or self._fleet.replicas
+        if (
+            len(possible) > 1
+            and not self._client.preflight
+            and (kept := response_id(request.method, request.path, data))
+        ):
+            found = await keeper(kept, possible, self._plain_headers())
+            replicas = [found] if found else replicas
         await forward(self._client, replicas, self._headers, data, self._account, streams=streams, tap=tap)
 
     def _fallback(self) -> Replica:
@@ -147,7 +156,8 @@ class Dispatch:
                 reply = await leg.call(path, self._plain_headers())
                 said = leg.response.headers.items()
                 headers.update({name: value for name, value in said if name.lower().startswith(_FOR_BROWSERS)})
-                return {entry[key]: entry for entry in reply[field]}
+                named = ((replica.renamed.get(entry[key], entry[key]), entry) for entry in reply[field])
+                return {name: entry | {key: name} for name, entry in named if name}
             except (Broken, LookupError, TypeError):
                 return {}
 

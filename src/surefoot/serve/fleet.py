@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import PureWindowsPath
 from time import monotonic
 from typing import Any
@@ -21,16 +23,21 @@ from surefoot.serve.settings import Settings
 CHECK_PATIENCE = 10.0
 _START_SECONDS = 2.0
 _LOCKED = (401, 403)
+_SIZES = ("n_vocab", "n_embd", "n_ctx_train", "n_params", "size")
 
 
 class Replica:
-    def __init__(self, url: str, timeout: float) -> None:
-        self.link = Link(url, timeout)
+    def __init__(self, url: str, timeout: float, on_survey: Callable[[], None]) -> None:
+        self.link, self._on_survey = Link(url, timeout), on_survey
         self.payoff = Payoff()
         self.load = 0
         self.dialect: type[Dialect] | None = None
-        self.cards: dict[str, Card] = {}
+        self.listed: dict[str, Card] = {}
         """By every name that a model answers to."""
+        self.cards: dict[str, Card] = {}
+        """The same, by the names that clients can use."""
+        self.renamed: dict[str, str | None] = {}
+        """The names that mean another model on an earlier upstream, each with the one to use here, if there is any."""
         self.surveyed = 0.0
         self._probes: dict[str, Probes] = {}
         self.locked = False
@@ -77,9 +84,10 @@ class Replica:
         return self.borrowing
 
     def _learn(self, dialect: type[Dialect] | None, cards: dict[str, Card]) -> None:
-        if not self.link.up or (dialect, cards) != (self.dialect, self.cards):  # it may have been upgraded
+        if not self.link.up or (dialect, cards) != (self.dialect, self.listed):  # it may have been upgraded
             self._probes = {}
-        self.dialect, self.cards, self.surveyed, self.link.up = dialect, cards, monotonic(), True
+        self.dialect, self.listed, self.surveyed, self.link.up = dialect, cards, monotonic(), True
+        self._on_survey()
 
     async def _identify(self, headers: Headers, own: bool) -> tuple[type[Dialect] | None, dict[str, Card]]:
         async def find(path: str) -> Any:
@@ -97,31 +105,50 @@ class Replica:
         with expecting("a list of models"):
             listed = {entry["id"] + "": entry for entry in (listing or {}).get("data") or ()}
             owners = {entry.get("owned_by") for entry in listed.values()}
-            # A LoRA adapter has no length of its own.
-            windows = {
-                name: listed.get(entry.get("parent"), entry).get("max_model_len") for name, entry in listed.items()
-            }
-        cards = {name: Card(name, window if type(window) is int else None) for name, window in windows.items()}
+            cards = {name: _card(entry, listed.get(entry.get("parent"), entry)) for name, entry in listed.items()}
         if "vllm" in owners:
             await find("/health")  # its models are still listed when its engine has died
             return Vllm, cards
         if "sglang" in owners:  # which lists a LoRA adapter by its own name, but applies it under this one
             tuned = {f"{entry['parent']}:{name}": name for name, entry in listed.items() if entry.get("parent")}
-            return SGLang, cards | {name: Card(name, cards[short].window) for name, short in tuned.items()}
+            cards |= {name: replace(cards[short], name=name) for name, short in tuned.items()}
+            info = await find("/model_info")  # its list has the served name where vLLM's has the path
+            path = _last_part(info.get("model_path") if isinstance(info, dict) else None)
+            return SGLang, {name: replace(card, weights=f"{path} {card.weights}") for name, card in cards.items()}
         if isinstance(props := await find("/props"), dict) and "default_generation_settings" in props:
             if props.get("role") == "router":
                 return None, cards
             with expecting("llama.cpp's properties"):
-                defaults = props["default_generation_settings"]
-                name = next(iter(listed), None) or props["model_path"]
-                extra = {"slots": props["total_slots"], "mirostat": defaults.get("params", {}).get("mirostat")}
-                card = Card(PureWindowsPath(name).name if name.endswith(".gguf") else name, defaults["n_ctx"], extra)
-                return LlamaCpp, dict.fromkeys((card.name, name, *listed.get(name, {}).get("aliases", ())), card)
+                return LlamaCpp, _llamacpp_cards(props, next(iter(listed.values()), {}))
         if isinstance(tags := await find("/api/tags"), dict) and "models" in tags:
             with expecting("a list of models"):
-                cards = {entry["name"]: Card(entry["name"] + "") for entry in tags["models"] or ()}
+                models = tags["models"] or ()
+                cards = {each["name"]: Card(each["name"] + "", weights=str(each.get("digest"))) for each in models}
             return Ollama, {name.removesuffix(":latest"): card for name, card in cards.items()} | cards
         return None, cards
+
+
+def _last_part(path: object) -> str:
+    """Of a folder or a hub's name. Machines keep the same weights in different places."""
+    cached = isinstance(path, str) and re.search(r"models--(?:[^/]+--)?([^/]+)/snapshots/", path)
+    return (cached[1] if cached else PureWindowsPath(str(path)).name).lower()
+
+
+def _card(entry: dict[str, Any], base: dict[str, Any]) -> Card:
+    """`base` is the model under a LoRA adapter, and otherwise `entry` again."""
+    window, weights = base.get("max_model_len"), f"{_last_part(base.get('root'))} {_last_part(entry.get('root'))}"
+    return Card(entry["id"], window if type(window) is int else None, weights=weights)
+
+
+def _llamacpp_cards(props: dict[str, Any], entry: dict[str, Any]) -> dict[str, Card]:
+    defaults, name = props["default_generation_settings"], entry.get("id") or props["model_path"]
+    extra = {"slots": props["total_slots"], "mirostat": defaults.get("params", {}).get("mirostat")}
+    told = [props.get("chat_template"), *map((entry.get("meta") or {}).get, _SIZES)]
+    short = name
+    if name.endswith(".gguf"):  # no one chose this name, and two tunings of a model differ in nothing but their paths
+        short = PureWindowsPath(name).name
+        told.append(props.get("model_path") or name)
+    return dict.fromkeys((short, name, *entry.get("aliases", ())), Card(short, defaults["n_ctx"], extra, repr(told)))
 
 
 Place = tuple[Replica, Card]
@@ -129,10 +156,31 @@ Place = tuple[Replica, Card]
 
 class Fleet:
     def __init__(self, settings: Settings, on_change: Callable[[Replica], None]) -> None:
-        self.replicas = [Replica(url, settings.timeout) for url in settings.upstream]
+        self.replicas = [Replica(url, settings.timeout, self._tell_apart) for url in settings.upstream]
         self._settings, self._on_change = settings, on_change
         self._headers = {"Authorization": f"Bearer {settings.upstream_key}"} if settings.upstream_key else {}
         self._first_checks = {replica: asyncio.get_running_loop().create_future() for replica in self.replicas}
+
+    def _tell_apart(self) -> None:
+        """A name belongs to the model of the first upstream that lists it, even while that is down.
+
+        llama.cpp answers to any name, so another model there is given one, with the number of its first upstream.
+        Engines describe weights each in its own way, so only those of one kind can be compared.
+        """
+        numbers: dict[object, dict[str, int]] = {}
+        for number, replica in enumerate(self.replicas, 1):
+            replica.cards, replica.renamed = {}, {}
+            for name, card in replica.listed.items():
+                models = numbers.setdefault((replica.dialect, card.name), {})
+                first = models.setdefault(card.weights, number)
+                if card.weights == next(iter(models)):
+                    replica.cards[name] = card
+                elif replica.dialect is LlamaCpp:
+                    own = replace(card, name=f"{card.name}@{first}")
+                    replica.cards[own.name if name == card.name else name] = own
+                    replica.renamed[name] = own.name
+                else:
+                    replica.renamed[name] = None
 
     async def close(self) -> None:
         for replica in self.replicas:

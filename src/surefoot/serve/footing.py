@@ -40,6 +40,8 @@ class Footing:
         self.failed: list[Replica] = []
         self.probe_tokens = 0
         self._take(place)
+        if like:
+            self.dialect.rules = like.dialect.rules
 
     @property
     def prompt(self) -> Prompt:
@@ -90,11 +92,13 @@ class Footing:
         self._prompt = prompt = self._prompt or await dialect.render()
         if left_closed(prompt.text):
             raise Unsteerable("thinking_off")
-        if ask.route == "completion":
-            if left_open(prompt.text) is HARMONY and ask.body.get("skip_special_tokens") is not False:
-                raise Unsteerable("setting")  # the end of the thought would not show
-            return
+        raw = ask.route == "completion"
+        if raw and left_open(prompt.text) is HARMONY and ask.body.get("skip_special_tokens") is not False:
+            raise Unsteerable("setting")  # the end of the thought would not show
         try:
+            dialect.rules = await self.probes.rules(dialect)
+            if raw:
+                return
             self.style = self.style or await self.probes.style(dialect, prompt)
             if dialect.uses_chat_route():
                 self.filing = await self.probes.filing(dialect, prompt, self.style, bool(ask.structured))

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from surefoot.serve import chunks
-from surefoot.serve.dialects.base import Dialect, Order, Prompt, Written
+from surefoot.serve.dialects.base import Dialect, Order, Prompt, Rules, Written
 from surefoot.serve.faults import Refused, Unsteerable
 from surefoot.text.thinking import Format, Splitter, left_open
 
@@ -20,6 +20,9 @@ TOKENS = 8
 RETRY_SECONDS = 60.0
 PATIENCE = 10.0
 """Seconds for which a request waits for another's probe, before it is forwarded."""
+SAMPLE = "Okay, so I need to work out"
+"""The thought that an engine is asked to go on from. What is found out is shared, so it is never a client's."""
+_GAPS = ("", " ", "\n", "\n\n")
 _MISSES = 3  # prompts that a model may answer without thinking before it is left alone for a while
 
 
@@ -29,7 +32,7 @@ class Style(NamedTuple):
     format: Format
     gap: str
     """The whitespace after the marker, which parsers trim."""
-    sample: str
+    sample: str = SAMPLE
 
     def opening(self, prompt: str, thought: str) -> str:
         """What lies between the prompt and a thought that the engine has parsed."""
@@ -44,13 +47,17 @@ class _Heard(NamedTuple):
 
 
 class Probes:
-    """Each probe is made once, with the prompt of the request that needs it, which is then in the cache."""
+    """Each probe is made once, with the prompt of the request that needs it, which is then in the cache.
+
+    What is kept serves every client, so none of it is text of a prompt or a reply.
+    """
 
     def __init__(self) -> None:
         self.parses = False
         """Whether the chat route puts a thought in a field. If not, content may be a thought that the prompt opened."""
         self._no_trials_until = 0.0
         self._style: Style | None = None
+        self._rules: Rules | None = None
         self._misses = 0
         self._rest_until = 0.0
         self._filings: dict[bool, tuple[Filing | None, float]] = {}
@@ -83,6 +90,12 @@ class Probes:
         finally:
             self._lock.release()
 
+    async def rules(self, dialect: Dialect) -> Rules:
+        if self._rules is None:
+            async with self._turn():
+                self._rules = self._rules or await dialect.find_rules()
+        return self._rules
+
     async def style(self, dialect: Dialect, prompt: Prompt) -> Style:
         if self._style is None:
             async with self._turn():
@@ -98,7 +111,8 @@ class Probes:
         thought = "".join(text for part, text in splitter.feed(heard.content) if part == "thinking")
         if splitter.format and thought.strip():
             self.parses = bool((await _hear(dialect, dialect.shortened(TOKENS))).thought)
-            self._style = Style(splitter.format, thought[: len(thought) - len(thought.lstrip())], thought.strip())
+            gap = thought[: len(thought) - len(thought.lstrip())]
+            self._style = Style(splitter.format, gap if gap in _GAPS else "\n")
         else:
             self._misses += 1
             self._rest_until = monotonic() + RETRY_SECONDS * (self._misses >= _MISSES)
@@ -114,9 +128,9 @@ class Probes:
         return self._filings[structured][0]
 
     async def _try_filing(self, dialect: Dialect, prompt: Prompt, style: Style) -> Filing | None:
-        opening = style.opening(prompt.text, style.sample)
-        ids: Sequence[int] = await dialect.tokenize(opening + style.sample) or ()
-        order = dialect.resume(prompt, Written(opening, style.sample, "", ids), TOKENS)
+        opening = style.opening(prompt.text, SAMPLE)
+        ids: Sequence[int] = await dialect.tokenize(opening + SAMPLE) or ()
+        order = dialect.resume(prompt, Written(opening, SAMPLE, "", ids), TOKENS)
         if order is None:
             return None
         expected = (prompt.tokens or len(await dialect.tokenize(prompt.text, start=True) or ())) + len(ids)
@@ -128,7 +142,7 @@ class Probes:
                 return None
             raise
         said = (heard.thought + heard.content).lstrip()
-        restarted = said.startswith((style.format.opener, style.sample))
+        restarted = said.startswith((style.format.opener, SAMPLE))
         if restarted or not said or abs((heard.counts.prompt or 0) - expected) > 1:
             return None
         return "field" if heard.thought else "inline"

@@ -157,7 +157,8 @@ class Strand:
         written, tokens = await self.tally.measure(dialect, self.transcript.branch(probe), self.transcript.pieces)
         await self._check_room(written, tokens + probe.max_tokens)  # or there would be none for an ending either
         order = dialect.resume(footing.prompt, written, probe.max_tokens)
-        assert order
+        if order is None:
+            raise _Declined("cannot_resume")
         return order, await footing.probes.count(dialect, probe.text) or guess(probe.text)
 
     def _leave(self, old: Incoming) -> None:
@@ -217,7 +218,7 @@ class Strand:
         written = transcript.written(steer)
         draft = self._resume(written, 0)  # these two are asked first, so that a busy engine gets no tokenizing to do
         if draft is None:
-            raise _Declined(self._job.ask.structured)
+            raise _Declined(self._job.ask.structured or "cannot_resume")
         if not footing.replica.payoff.pays(steer.decision.action, monotonic() - self._first_token, draft.queues):
             raise _Declined("busy")
         injected = await footing.probes.count(dialect, steer.text) or guess(steer.text)

@@ -1,13 +1,14 @@
 """What the proxy needs from an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
 from surefoot.serve.ask import LIMIT_FIELDS, Ask, Body
+from surefoot.serve.faults import Refused
 from surefoot.serve.link import Headers, Leg, Link, never
 
 # What a raw completion is not to be sent. The rest of a chat request is sampling, and goes along.
@@ -16,6 +17,10 @@ _CHAT_ONLY = (
     *("chat_template", "chat_template_kwargs", "documents", "reasoning_effort", "reasoning_format", "reasoning"),
 )
 _ONCE = ("n", "n_cmpl", "best_of", "request_id", "rid")  # a second request with the same id would be refused
+UNTOLD = (400, 404, 405, 422, 501)
+"""The refusals of a question about the server that any client would get."""
+GREETING = [{"role": "user", "content": "Hi"}]
+"""The chat in a question about the server."""
 
 
 @dataclass(slots=True)
@@ -58,8 +63,21 @@ class Card:
     name: str
     window: int | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    weights: str = ""
+    """All that the engine tells of which model it is, beside its name."""
     tails: dict[tuple[int, ...], str] = field(default_factory=dict, compare=False)
     """The text of prompts' last tokens, until the next health check brings a new card."""
+
+
+class Rules(NamedTuple):
+    """What a server imposes on each request by itself, and so would impose afresh on each leg."""
+
+    limit: int | None = None
+    """The tokens that a request gets if it gives no limit."""
+    capped: bool = False
+    """Whether it can't ask for more."""
+    must_think: bool = False
+    """Whether it may not end before it has closed a thought."""
 
 
 class Dialect(ABC):
@@ -88,6 +106,7 @@ class Dialect(ABC):
         self._first_headers = headers
         self._headers = {name: value for name, value in headers.items() if name.lower() != "x-request-id"}
         self.probe_tokens = 0
+        self.rules = Rules()
         self.can_move: Callable[[], bool] = never
         self._body = {name: value for name, value in ask.body.items() if name not in _ONCE}
         if index and type(seed := self._body.get("seed")) is int and seed >= 0:
@@ -96,9 +115,24 @@ class Dialect(ABC):
 
     @property
     def limit(self) -> int | None:
-        given = self._ask.limits
-        limit = next((given[name] for name in self._limit_fields() if name in given), -1)
-        return limit if limit > 0 else self.completion_limit if self._ask.route == "completion" else None
+        """For all legs together: the client's or the server's, whichever the first leg is held to."""
+        asked, own = self._asked_limit, self.rules.limit
+        if asked is None or asked < 0:
+            asked = self.completion_limit if self._ask.route == "completion" else None
+        return own if asked is None or (own and self.rules.capped and own < asked) else asked
+
+    @property
+    def _asked_limit(self) -> int | None:
+        return next((self._ask.limits[name] for name in self._limit_fields() if name in self._ask.limits), None)
+
+    @abstractmethod
+    async def find_rules(self) -> Rules:
+        """Nothing of the request but its key goes into these questions."""
+
+    async def _limit_rules(self, granted: Callable[[Body], Awaitable[int | None]]) -> Rules:
+        """`granted` tells the limit that a request with some further fields would get."""
+        limit = await granted({})
+        return Rules(limit, capped=limit is not None and await granted({"max_tokens": limit + 1}) == limit)
 
     def _limit_fields(self) -> tuple[str, ...]:
         """Those that the engine reads on this route. The first that is given counts."""
@@ -166,3 +200,12 @@ class Dialect(ABC):
 
     async def _call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
         return await self._link.call(path, self._headers, body, seconds, self.can_move)
+
+    async def _enquire(self, path: str, body: Any = None) -> Any:
+        """A call that not every release answers. One that doesn't gives an empty object."""
+        try:
+            return await self._call(path, body) or {}
+        except Refused as refusal:
+            if refusal.status not in UNTOLD:
+                raise
+        return {}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from surefoot.serve.ask import Body
-from surefoot.serve.dialects.base import Dialect, Order, Prompt, Written
+from surefoot.serve.dialects.base import Dialect, Order, Prompt, Rules, Written
 from surefoot.serve.faults import Broken
 from surefoot.serve.link import expecting
 from surefoot.text.thinking import SPECIAL_TOKENS
@@ -50,6 +50,17 @@ class LlamaCpp(Dialect):
                     self._slot = next(ours, None)
             except Broken:  # the route is off, so the server has to find the slot by the prompt
                 pass
+
+    async def find_rules(self) -> Rules:
+        return await self._limit_rules(self._granted)
+
+    async def _granted(self, fields: Body) -> int | None:
+        """/props does not show --predict, but a completion tells its own limit. The grammar ends it at once."""
+        reply = await self._enquire("/completion", {"prompt": "Hi", "grammar": 'root ::= "."', "stop": ["."]} | fields)
+        with expecting("a completion"):
+            self.probe_tokens += reply.get("tokens_predicted", 0)
+            limit = int(reply.get("generation_settings", {}).get("n_predict", -1))
+        return limit if limit > 0 else None
 
     async def _render_chat(self) -> Prompt:
         reply = await self._call("/apply-template", self._body)

@@ -1,10 +1,11 @@
 """Ollama, which can go on from raw text on its own /api/generate only, and has no tokenizer route."""
 
+import re
 from dataclasses import replace
 from typing import ClassVar
 
 from surefoot.serve.ask import Body
-from surefoot.serve.dialects.base import Dialect, Order, Prompt, Written
+from surefoot.serve.dialects.base import Dialect, Order, Prompt, Rules, Written
 from surefoot.serve.faults import Broken
 from surefoot.serve.link import expecting
 
@@ -29,6 +30,16 @@ class Ollama(Dialect):
 
     def _limit_fields(self) -> tuple[str, ...]:
         return ("num_predict",) if self._native else ("max_tokens",)
+
+    @property
+    def limit(self) -> int | None:
+        return None if (self._asked_limit or 0) < 0 else super().limit  # which lifts the Modelfile's
+
+    async def find_rules(self) -> Rules:
+        shown = await self._enquire("/api/show", {"model": self._card.name})
+        with expecting("a model's parameters"):
+            found = re.search(r"^num_predict +([1-9]\d*) *$", shown.get("parameters") or "", re.MULTILINE)
+        return Rules(int(found[1]) if found else None)
 
     async def _render_chat(self) -> Prompt:
         # A release without this field would answer the chat, so it is allowed one token.
@@ -88,6 +99,7 @@ class Ollama(Dialect):
         given = {name: self._body[name] for name in (*_FROM_OPENAI, "stop") if self._body.get(name) is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
+        given["num_predict"] = self._asked_limit
         return {name: value for name, value in (_FROM_OPENAI | given).items() if value is not None}
 
     def _format(self) -> object:

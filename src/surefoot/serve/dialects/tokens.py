@@ -1,18 +1,23 @@
 """vLLM and SGLang, which both render a chat to token ids and take ids back."""
 
+import re
 from abc import abstractmethod
 from array import array
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any, ClassVar
 
 from surefoot.serve.ask import Body
-from surefoot.serve.dialects.base import Dialect, Order, Prompt, Written
+from surefoot.serve.dialects.base import GREETING, UNTOLD, Dialect, Order, Prompt, Rules, Written
+from surefoot.serve.faults import Refused, Unsteerable
 from surefoot.serve.link import expecting
 from surefoot.text.thinking import HARMONY, TAGS
 
 _TAIL = 6  # tokens that show whether the template has opened or closed the thinking
 _MOST_TAILS = 1024
 _HARMONY_TURN = "<|start|>assistant"
+_GRANTED = re.compile(rb"max_tokens=(\d+), got")
+_NO_THINKING = {"enable_thinking": False, "thinking": False}
 
 
 class _Tokens(Dialect):
@@ -69,6 +74,29 @@ class Vllm(_Tokens):
     _overlap = 2.0  # its headers come before the request is queued
     _text_field = "prompt"
 
+    async def find_rules(self) -> Rules:
+        rules = await self._limit_rules(self._granted)
+        if rules.limit and rules.limit + len(await self._tokenize({"messages": GREETING})) == self._card.window:
+            return Rules()  # that is only what the window leaves
+        return rules
+
+    async def _granted(self, fields: Body) -> int | None:
+        """No route that is on by default shows max_new_tokens, but the refusal of too high a minimum names it."""
+        body = self._named({"messages": GREETING, "min_tokens": 1 << 30, "stream": True} | fields)
+        with closing(self.leg()) as leg:
+            try:
+                await self.send(leg, Order("/v1/chat/completions", body))
+            except Refused as refusal:
+                if refusal.status not in UNTOLD:
+                    raise
+                return int(found[1]) if (found := _GRANTED.search(refusal.data)) else None
+        return None
+
+    def _room(self, ids: Sequence[int], limit: int | None) -> int:
+        """It refuses a limit that the window has no room for, which the server's own may be."""
+        room = self._card.window - len(ids) if self._card.window else limit or 32768
+        return min(room, limit or room)
+
     def _chat_to_render(self) -> Body:
         """/tokenize lacks some of what the chat route does to a request before the template sees it."""
         body = self._body
@@ -86,6 +114,8 @@ class Vllm(_Tokens):
         }
 
     async def _render_chat(self) -> Prompt:
+        if self._ask.tools and self._body.get("tool_choice") == "none":
+            raise Unsteerable("tools")  # a flag may keep them out of the chat route's prompt, and not out of this one
         prompt = await super()._render_chat()
         if not prompt.text.endswith(_HARMONY_TURN):
             return prompt
@@ -103,13 +133,13 @@ class Vllm(_Tokens):
         if not self._ask.structured:
             return self.bare(prompt, written, limit)
         # Made for disaggregated serving: the chat route takes these ids for its prompt, and parses the rest as ever.
-        reuse = {"prompt_token_ids": self._ids(prompt, written)}
+        ids = self._ids(prompt, written)
+        reuse, limit = {"prompt_token_ids": ids}, limit and self._room(ids, limit)
         return Order(self._ask.path, self._again(limit, kv_transfer_params=reuse), overlap=self._overlap)
 
     def bare(self, prompt: Prompt, written: Written, limit: int | None) -> Order:
         ids = self._ids(prompt, written)
-        if limit is None:  # left out, it would be 16
-            limit = (self._card.window or len(ids) + 32768) - len(ids)
+        limit = self._room(ids, limit)  # left out, it would be 16
         body = self._again(
             limit, chat=False, prompt=ids, skip_special_tokens=False, spaces_between_special_tokens=False
         )
@@ -132,16 +162,25 @@ class SGLang(_Tokens):
         dropped = ("stream", "stream_options", "add_generation_prompt")
         return {name: value for name, value in self._body.items() if name not in dropped}
 
+    async def find_rules(self) -> Rules:
+        """Its own default limit does not apply on these routes."""
+        info = await self._enquire("/server_info")
+        if not (isinstance(info, dict) and info.get("enable_strict_thinking")):
+            return Rules()
+        switches = _NO_THINKING, dict.fromkeys(_NO_THINKING, True)
+        off, on = [await self._tokenize({"messages": GREETING, "chat_template_kwargs": each}) for each in switches]
+        return Rules(must_think=off == on)
+
     def uses_chat_route(self) -> bool:
         return self._ask.route == "chat"
 
     def resume(self, prompt: Prompt, written: Written, limit: int | None) -> Order | None:
         if self._ask.route == "completion":
             return self._completion(prompt, written, limit)
+        if written.ended and (self._ask.structured or self.rules.must_think):
+            return None  # its grammar waits for the model to close the thought
         if not self._ask.structured:
             return self.bare(prompt, written, limit)
-        if written.ended:  # its grammar waits for the model to close the thought
-            return None
         # The ids are the prompt. The message only tells the reasoning parser that a thought is open.
         messages = [*self._body["messages"], {"role": "assistant", "content": written.opening + written.text}]
         body = self._again(limit, messages=messages, continue_final_message=True, input_ids=self._ids(prompt, written))
@@ -154,5 +193,5 @@ class SGLang(_Tokens):
         if any(closer in written.opening + written.text for closer in (*TAGS.closers, *HARMONY.closers)):
             # With --enable-strict-thinking, a leg that is taken to begin in a thought may not end before it closes one.
             body.pop("thinking", None)
-            body["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
+            body["chat_template_kwargs"] = _NO_THINKING
         return Order(self._ask.path, body, raw=True, overlap=self._overlap)
