@@ -38,7 +38,9 @@ _SETTINGS: dict[str, type] = {
 
 class _Setting(click.Option):
     def value_from_envvar(self, ctx: click.Context) -> Any:
-        given = self.resolve_envvar_value(ctx) or ""
+        given = os.environ.get(str(self.envvar), "")
+        if self.is_flag and given:  # click 8.2.1 takes any value for true, "false" among them
+            return given
         if self.name == "port" and given.startswith("tcp://"):  # Kubernetes sets it, for a Service named surefoot
             return None
         return (split((given,)) or None) if self.name in _LISTS else super().value_from_envvar(ctx)
