@@ -1,0 +1,112 @@
+"""What a model was asked, in the one form that a policy reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from surefoot.errors import SurefootError
+from surefoot.text.turns import Turn, shows_tools, turns_in
+
+Messages = Sequence[Mapping[str, Any]]
+LONGEST = 20_000
+"""Characters of a conversation. A longer one is not read."""
+UNREADABLE = "\ufffc"
+"""Stands for a part of a message that is not text, such as an image."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    turns: tuple[Turn, ...] = ()
+    """Empty if the request is not known."""
+    tools: bool = False
+    schema: Mapping[str, Any] | None = None
+    """The JSON schema that the answer must fit. Empty if the answer is constrained in some other way."""
+    effort: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        messages: str | Messages | None = None,
+        *,
+        prompt: str = "",
+        tools: object = None,
+        schema: Mapping[str, Any] | None = None,
+        effort: str | None = None,
+    ) -> "Request":
+        """`messages` may be one question. Without any, they are read from the rendered `prompt`."""
+        if not (schema is None or isinstance(schema, Mapping)):
+            raise SurefootError("The schema must be a JSON schema, as a dict.")
+        given: Any = messages
+        if not given:
+            turns = turns_in(prompt) if len(prompt) <= LONGEST else [Turn("user", prompt)]
+        elif isinstance(given, str):
+            turns = [Turn("user", given)]
+        elif isinstance(given, Sequence) and all(isinstance(message, Mapping) for message in given):
+            turns = [Turn(str(message.get("role")).lower(), _text(message)) for message in given]
+            tools = tools or any(message.get("tools") or message.get("tool_calls") for message in given)
+        else:
+            raise SurefootError("The messages must be a list of objects with `role` and `content`.")
+        read = sum(len(turn.text) for turn in turns) <= LONGEST
+        shown = read and any(map(shows_tools, (prompt, *(turn.text for turn in turns))))
+        return cls(tuple(turns), bool(tools) or shown, schema, None if effort is None else str(effort).lower())
+
+    @classmethod
+    def of_body(cls, body: Mapping[str, Any]) -> "Request":
+        """From the fields of an OpenAI-style or Ollama request, or of a trace that keeps them."""
+        prompt, messages = body.get("prompt"), body.get("messages")
+        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
+            prompt = prompt[0]
+        request = cls.of(
+            messages or (prompt if isinstance(prompt, list) else None),
+            prompt=prompt if isinstance(prompt, str) else "",
+            tools=body.get("tools") or body.get("functions"),
+            schema=_schema(body),
+            effort=_effort(body),
+        )
+        if isinstance(system := body.get("system"), str) and request.turns:
+            return replace(request, turns=(Turn("system", system), *request.turns))
+        return request
+
+
+def _text(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    parts = [part.get("text") if isinstance(part, Mapping) else part for part in _listed(content)]
+    parts += [None] * bool(message.get("images"))
+    return "\n".join(part if isinstance(part, str) else UNREADABLE for part in parts)
+
+
+def _listed(content: object) -> list[Any]:
+    return content if isinstance(content, list) else [content]
+
+
+def _inside(value: Any, *names: str) -> Any:
+    for name in names:
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
+
+
+def _schema(body: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    given: list[Any] = [
+        _inside(body, "response_format", "json_schema", "schema"),
+        _inside(body, "response_format", "schema"),
+        _inside(body, "structured_outputs", "json"),
+        *map(body.get, ("schema", "json_schema", "format", "structured_outputs")),
+        None if _inside(body, "response_format", "type") in (None, "text") else {},
+    ]
+    found = next((each for each in given if each not in (None, "")), None)
+    return found if found is None or isinstance(found, Mapping) else {}
+
+
+def _effort(body: Mapping[str, Any]) -> str | None:
+    """Engines read different fields, so where they disagree the one that is not low or medium counts."""
+    given = [
+        *map(body.get, ("effort", "reasoning_effort", "think")),
+        *(_inside(body, name, "effort") for name in ("reasoning", "output_config")),
+        _inside(body, "chat_template_kwargs", "reasoning_effort"),
+    ]
+    efforts = [str(each).lower() for each in given if each not in (None, "") and not isinstance(each, bool)]
+    return min(efforts, key=is_modest, default=None)
+
+
+def is_modest(effort: str | None) -> bool:
+    return effort in (None, "none", "minimal", "low", "medium", "auto", "default")

@@ -1,0 +1,43 @@
+"""Read a conversation back out of a rendered prompt, for drivers that never see the messages."""
+
+import re
+from typing import NamedTuple
+
+_ROLE = "system|developer|user|human|assistant|model|tool|observation|ipython"
+_TEMPLATED = re.compile(
+    rf"(?:<\|im_start\|>|<\|start\|>|<\|start_header_id\|>|<start_of_turn>|<\|turn>) ?(\w+)"
+    rf"|<[|｜]({_ROLE})[|｜]>|\[(/?INST|SYSTEM_PROMPT)\]",
+    re.IGNORECASE,
+)
+_PLAIN = re.compile(rf"^(?:### )?({_ROLE}|question|problem|answer|solution|response|q|a) ?:", re.I | re.MULTILINE)
+_MARKER = re.compile(
+    r"<\|?/?[\w▁]{1,40}\|>|<｜[\w▁]{1,40}｜>|</?(?:s|bos|think|end_of_turn)>|\[/?(?:THINK|SYSTEM_PROMPT)\]"
+)
+_CHANNEL = re.compile(r"<\|channel\|>\s*\w+")
+_SAME = {
+    **dict.fromkeys(("human", "inst", "question", "problem", "q"), "user"),
+    **dict.fromkeys(("model", "/inst", "answer", "solution", "response", "a"), "assistant"),
+    "system_prompt": "system",
+}
+# A prompt that only talks about tools loses its ending, which is the safe mistake.
+_TOOLS = re.compile(r'<tools>|<\|?tool_call|<\|tool>|tool▁call|AVAILABLE_TOOLS|namespace functions|"parameters"\s*:')
+
+
+class Turn(NamedTuple):
+    role: str
+    text: str
+
+
+def turns_in(prompt: str) -> list[Turn]:
+    """Without the reply that the prompt opens. A prompt with no known markers is all the user's."""
+    templated = list(_TEMPLATED.finditer(prompt))
+    marks = templated or list(_PLAIN.finditer(prompt))
+    roles = ["system" if templated else "user", *(mark[mark.lastindex or 0].lower() for mark in marks)]
+    starts = [0, *(mark.end() for mark in marks)]
+    ends = [*(mark.start() for mark in marks), len(prompt)]
+    texts = (_MARKER.sub(" ", _CHANNEL.sub(" ", prompt[start:end])) for start, end in zip(starts, ends, strict=True))
+    return [Turn(_SAME.get(role, role), text.strip()) for role, text in zip(roles, texts, strict=True) if text.strip()]
+
+
+def shows_tools(prompt: str) -> bool:
+    return bool(_TOOLS.search(prompt))

@@ -1,0 +1,184 @@
+"""Which requests one value would settle."""
+
+import random
+
+import pytest
+
+from surefoot import SurefootError
+from surefoot.control.request import Request
+from surefoot.control.scope import LONGEST_QUESTION, why_open
+
+ONE_VALUE = [
+    "Pens cost 3 dollars for 4. How much do 28 pens cost?",
+    "What is 17 * 23?",
+    "17 * 23 = ?",
+    "what's 15% of 240",
+    "Hi! Can you tell me how many minutes are in 3.5 hours? Thanks!",
+    "A mug costs $4 and a jug costs $9. Mr. Lee buys two mugs. How much does he pay?",
+    "If Ann walks 4 miles an hour how long does she take for 10 miles?",
+    "Find the sum of all positive divisors of 28.\n\nPut the final answer in \\boxed{}.",
+    "Let $x$ and $y$ be integers with $x + y = 9$ and $xy = 20$. Compute $x^2 + y^2.$",
+    "What is the distance between $(0, 0)$ and $(3, 4)$? Express your answer in simplest radical form.",
+    "Solve the following problem step by step.\nHow many primes are below 50? (Note that 1 is not prime.)",
+    "Solve for x: 2x + 3 = 11.",
+    "Find the smallest positive $x$ with $x^2 - 5x + 6 = 0$.",
+    "Given that\n\\[a + b = 7,\\]\nfind $3a + 3b$. Reason step by step, and put your answer within \\boxed{}.",
+    "What is the chance of two heads? The answer can be written as $m/n$ in lowest terms. What is $m + n$?",
+    "Set $A$ has 5 elements. How many subsets does it have?",
+]
+MORE = [
+    "What is 15% of 240? And of 300?",
+    "What is 15% of 240 and 20% of 80?",
+    "What is 15% of 240, and how many minutes are in 3 hours?",
+    "Compute 12 * 3, 15 * 4, 7 * 8",
+    "Compute the following: (a) 12 * 3 (b) 15 * 4",
+    "Work these out:\n- 12 * 3\n- 15 * 4",
+    "What is 12 * 3?\n15 * 4?",
+    "What is 12 * 3? Same for 15 * 4.",
+    "Find the area and perimeter of a 3 by 4 rectangle.",
+    "Find the mean of 2, 3 and 7, and the median.",
+    "Find the mean of 2, 3 and 7 as well as the median.",
+    "A box is 2 by 3 by 4. Find its volume. Find its surface area.",
+    "Ann has 3 and Bo has twice that. How many do they have, respectively?",
+    "Tom is twice as old as Al, and their ages sum to 30. What are their ages?",
+    "Find $x$ and $y$ if $x + y = 5$ and $x - y = 1$.",
+    "Find all real x with x^3 = 9x.",
+    "Find every integer n for which n + 3 divides 12.",
+    "What are the roots of x^2 - 9?",
+    "For which values of k does kx = k hold?",
+    "Solve x^2 = 9x.",
+    "Solve |2x - 1| = 5",
+    "Find x if x(x - 2) = 8.",
+    "What is x, if x squared is 49?",
+    "List the primes below 30.",
+    "Find the minimum of x + 4/x for x > 0, and prove that it is the minimum.",
+    "Show that 91 is not prime.",
+    "What is 0.1 + 0.2 in floating point, and why?",
+    "What is 17 * 23? Explain it for a child.",
+    "What is 17 * 23? Show your work.",
+    "What is 17 * 23? Double-check it.",
+    "What is 17 * 23? Be very careful.",
+    "Think hard: what is 17 * 23?",
+    "Is 17 * 23 = 381?",
+    "Pat was paid $880 for 46 hours at $20. Is that enough, and if not how much is missing?",
+    "Does 7 divide 91, and what is the quotient?",
+    "My son got 381 for 17 * 23. What is the right answer?",
+    "I got 42 but the book has 44. What is 6 * 7?",
+    "What is the sum of 1 to 100? Then write a Python function for any n.",
+    "What is the SQL for the sum of a column?",
+    "What formula gives 15% of cell A1?",
+    "What is the total of 12 chairs at $85? Let Dana know.",
+    "What is the total of 12 chairs at $85, then craft a note to Dana about it.",
+    "Ping Dana about the invoice. What is 12 * 85?",
+    "I need a note for Dana about the bill. What is 12 * 85?",
+    "Dana is waiting for a reminder email. What is 12 * 85?",
+    "What is 12 * 85? Give your answer in a short note to Dana.",
+    "What is 12 * 85? Give your answer in both dollars and euros.",
+    "What is 12 * 85? A bar chart would be nice.",
+    "How do I work out 15% of 240?",
+    "What should I tip on $84?",
+    "What does this print?\n```\nprint(2 + 2)\n```",
+    "Combien font 17 fois 23 ? Puis écris un poème.",
+    "先写一首诗。What is 17 * 23?",
+    "Are you sure?",
+    "hello",
+    "how many gallons is that and whats my half at 3.60 a gallon",
+    "Need a kind word for Ilse. Rent is 960 and we go halves. What does she owe?",
+    "Mull it over as long as you like. How many 30 cm tiles cover 3 m?",
+    "What is the payment on 18,000 over 3 years vs 5?",
+    "I earn 27 an hour. What is that weekly/monthly?",
+    "A stone's height is 30t - 5t^2. At what times is it 40 m up?",
+]
+ASKED = {"role": "user", "content": "What is 17 * 23?"}
+
+
+@pytest.mark.parametrize("question", ONE_VALUE)
+def test_a_question_for_one_value_is_not_open(question):
+    assert why_open(Request.of(question)) is None
+
+
+@pytest.mark.parametrize("question", MORE)
+def test_any_other_request_is(question):
+    assert why_open(Request.of(question)).startswith("the request ")
+
+
+def test_two_questions_for_one_value_are_open_however_they_are_joined():
+    rng = random.Random(0)
+    for _ in range(300):
+        first, second = rng.sample(ONE_VALUE, 2)
+        joined = first + rng.choice([" ", "\n", "\n\n", " Also: ", "; "]) + second
+        assert why_open(Request.of(joined)), joined
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"functions": [{"name": "f"}]}, "tools"),
+        ({"reasoning_effort": "high"}, "high effort"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "HIGH"}}, "high effort"),
+        ({"reasoning": {"effort": "xhigh"}}, "high effort"),
+        ({"think": "high"}, "high effort"),
+        ({"system": "Reasoning: high"}, "high effort"),
+        ({"response_format": {"type": "json_object"}}, "schema"),
+        ({"format": "json"}, "schema"),
+        ({"json_schema": {"properties": {"total": {"type": "number"}, "email": {"type": "string"}}}}, "schema"),
+        ({"json_schema": {"properties": {"email": {"type": "string"}}}}, "schema"),
+        ({"json_schema": {"properties": {"total": {"type": "number"}}}}, None),
+        ({"reasoning_effort": "low", "think": True, "tools": [], "response_format": {"type": "text"}}, None),
+        ({"system": "You are a helpful assistant. Put the final answer in \\boxed{}."}, None),
+        ({"system": "Always verify your arithmetic."}, "earlier message"),
+        ({"system": "After answering, suggest a harder problem."}, "earlier message"),
+        ({"system": "Reply with Python."}, "earlier message"),
+        ({"system": "You are Pip. Every reply ends with a practice problem."}, "earlier message"),
+        ({"system": "You are a tutor who sets a new problem each time."}, "earlier message"),
+        ({"system": "You are Qwen, created by Alibaba Cloud. You are a helpful assistant. Be concise."}, None),
+        ({"system": "## Metadata\n\nToday Date: 1 May 2026\nReasoning Mode: /think\n\n## Custom Instructions"}, None),
+        ({"messages": [ASKED | {"content": "After each sum, set me one."}, {"role": "assistant"}, ASKED]}, "earlier"),
+        ({"messages": [ASKED, ASKED]}, "several parts"),
+        ({"messages": [ASKED, {"role": "assistant", "content": "391"}, ASKED]}, None),
+        ({"messages": [ASKED, {"role": "tool", "content": "391"}]}, "not known"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "What is 2 + 2?"}]}]}, None),
+        ({"messages": [ASKED | {"images": ["AAAA"]}]}, "not text"),
+        ({"messages": [{"role": "user", "content": "It is so. " * LONGEST_QUESTION + "What is 2 + 2?"}]}, "too long"),
+        ({"messages": None}, "not known"),
+    ],
+)
+def test_the_rest_of_a_request_counts_too(body, why):
+    found = why_open(Request.of_body({"messages": [ASKED]} | body))
+    assert why in found if why else found is None
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "<|im_start|>system\nYou are Qwen.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n",
+        "<｜begin▁of▁sentence｜><｜User｜>{}<｜Assistant｜><think>\n",
+        "<|start|>system<|message|>Reasoning: medium<|end|><|start|>user<|message|>{}<|end|><|start|>assistant",
+        "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        "<s>[SYSTEM_PROMPT]Be brief.[/SYSTEM_PROMPT][INST]{}[/INST]",
+        "<bos><start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n",
+        "User: {}\nAssistant: <think>",
+        "{}\n<think>\n",
+    ],
+)
+def test_the_request_is_read_from_a_rendered_prompt(template):
+    def why(question):
+        return why_open(Request.of(prompt=template.format(question)))
+
+    assert why("What is 17 * 23?") is None
+    assert "several parts" in why("What is 17 * 23? What is 2 + 2?")
+    assert "tools" in why('<tools>{"name": "f"}</tools> What is 17 * 23?')
+
+
+def test_any_text_gets_an_answer():
+    rng = random.Random(1)
+    pieces = [*"$$\\[]()?.,:;§\n\0 ", "Find ", "what is ", "x", "solve ", "and ", "\\begin{a}", "it can be written as "]
+    for _ in range(2000):
+        found = why_open(Request.of("".join(rng.choices(pieces, k=rng.randrange(1, 25)))))
+        assert found is None or found.startswith("the request")
+
+
+def test_messages_of_the_wrong_shape_are_refused():
+    with pytest.raises(SurefootError, match="list of objects"):
+        Request.of(["What is 2 + 2?"])
