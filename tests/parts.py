@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from surefoot import Decision, Steer, Text, Unit
 from surefoot.control.controller import BaseController
 from surefoot.control.protocols import Estimate, Reading
-from surefoot.presets import PRESETS
+from surefoot.control.request import Request
+from surefoot.presets import Steering
 
 # For the shipped detector and pool: a solution, its answer, and a recheck of the safest kind.
+QUESTION = "How many pencils does Nora have left?"
 SOLUTION = (
     "Okay, let's see. Nora buys 4 boxes with 6 pencils in each box, and then she gives 5 pencils away. "
     "I need to find how many pencils she has left.\n\n"
@@ -41,7 +43,7 @@ class Keyword:
 class Sure:
     """Calls a recheck unnecessary, unless its onset says "wrong"."""
 
-    p: float = 0.95
+    p: float = 0.99
     slow: bool = False
 
     def estimate(self, recheck):
@@ -49,7 +51,7 @@ class Sure:
 
 
 def controller(preset="paper", *, detector=None, estimator=None, policy=None, tools=False, **options):
-    policy = policy or PRESETS[preset].policy(0.8, may_end=not tools)
+    policy = policy or Steering.of(preset).policy(Request.of(QUESTION, tools=tools))
     return BaseController(detector or Keyword(), estimator or Sure(), policy, **options)
 
 

@@ -29,7 +29,7 @@ class Scripted:
         self.reads_only = None  # the prompt count to report, for a server that silently drops the start
         self.bytewise = False
         self.pause = 0  # seconds a token
-        self.logprob = lambda prompt, token: -0.01  # or None, for a server that gives none
+        self.logprob = lambda prompt, token: -0.001  # or None, for a server that gives none
         self.most_open = self.made = 0
         self.adapters = ()
         self.reserved = 0  # tokens of the listed window that a request can't have

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from parts import OUTPUT, RECHECK, THOUGHT, units
+from parts import OUTPUT, QUESTION, RECHECK, THOUGHT, units
 from processes import start, surefoot
 from scripted import Scripted
 
@@ -18,7 +18,11 @@ async def test_replay_shows_the_bundled_traces():
 
 
 async def test_replay_json_lists_every_onset_and_reads_past_a_broken_line(tmp_path):
-    rows = [json.dumps({"id": "a", "thinking": THOUGHT * 2}), "{oops", json.dumps({"text": OUTPUT, "tools": [{}]})]
+    rows = [
+        json.dumps({"id": "a", "thinking": THOUGHT * 2, "problem": QUESTION}),
+        "{oops",
+        json.dumps({"text": OUTPUT, "problem": QUESTION, "tools": [{}]}),
+    ]
     (tmp_path / "t.jsonl").write_text("\n".join(rows))
     code, out, err = await surefoot("replay", tmp_path / "t.jsonl", "--json")
     first, second = map(json.loads, out.splitlines())
@@ -26,18 +30,20 @@ async def test_replay_json_lists_every_onset_and_reads_past_a_broken_line(tmp_pa
     assert (first["id"], [row["action"] for row in first["rechecks"]]) == ("a", ["end", "after_end"])
     assert all(0 < row["p_unnecessary"] < 1 for row in first["rechecks"])
     (row,) = second["rechecks"]
-    assert (second["id"], OUTPUT[row["start"] : row["end"]], row["action"]) == (3, RECHECK, "suppress")
+    assert (second["id"], OUTPUT[row["start"] : row["end"]], row["action"]) == (3, RECHECK, "abstain")
 
 
 async def test_explain_shows_the_text_of_a_users_own_neighbours(tmp_path):
-    Pool.build(units(70, 30)).save(tmp_path / "own.pool")
+    Pool.build(units(70, 30), keep_text=True).save(tmp_path / "own.pool")
     code, out, _ = await surefoot("replay", "-", "--pool", tmp_path / "own.pool", "--explain", stdin=THOUGHT)
     assert code == 0 and out.count("It gives") == 5
 
 
 async def test_flags_beat_variables_which_beat_the_file(tmp_path):
     async def action(*flags, **variables):
-        _, out, _ = await surefoot("replay", "-", "--json", *flags, stdin=THOUGHT, cwd=tmp_path, **variables)
+        _, out, _ = await surefoot(
+            "replay", "-", "--json", "--question", QUESTION, *flags, stdin=THOUGHT, cwd=tmp_path, **variables
+        )
         return json.loads(out)["rechecks"][0]["action"]
 
     (tmp_path / "surefoot.toml").write_bytes(b"\xef\xbb\xbfTau = 1\r\nmax-tokens = 9\r\n")
@@ -71,12 +77,12 @@ async def test_a_mistake_gets_one_sentence(tmp_path, arguments, content, cause):
 
 
 async def test_solve_marks_its_decisions_and_compares():
-    async with Scripted("llama.cpp", [OUTPUT, "Nineteen.", " times six" * 30 + "</think>Also 19."]) as server:
+    async with Scripted("llama.cpp", [OUTPUT, "19}", "Nineteen.", " times six" * 30 + "</think>Also 19."]) as server:
         code, out, err = await surefoot("solve", "How many?", "--engine", server.url, "--compare")
     assert (code, err) == (0, "")
     order = [
         RECHECK,
-        "[end] an answer is stated",
+        "and the model is sure",
         "-- Answer --\nNineteen.",
         "Unsteered",
         "Four times",
@@ -88,11 +94,11 @@ async def test_solve_marks_its_decisions_and_compares():
 
 
 async def test_solve_json():
-    async with Scripted("vllm", [OUTPUT, "19", " more" * 50 + "</think>19"], key="k") as server:
+    async with Scripted("vllm", [OUTPUT, "19}", "19", " more" * 50 + "</think>19"], key="k") as server:
         settings = {"SUREFOOT_ENGINE": server.url, "SUREFOOT_API_KEY": "k"}
         code, out, _ = await surefoot("solve", "-", "--json", "--compare", stdin="How many?", **settings)
     reply = json.loads(out)
-    assert (code, reply["answer"], reply["preset"], reply["finish"]) == (0, "19", "default-2", "stop")
+    assert (code, reply["answer"], reply["preset"], reply["finish"]) == (0, "19", "default", "stop")
     assert [(row["action"], row["outcome"]) for row in reply["rechecks"]] == [("end", "applied")]
     assert reply["saved"] == reply["base"]["tokens"]["total"] - reply["tokens"]["total"] > 0
 

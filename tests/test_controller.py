@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 from parts import OUTPUT, Keyword, Sure, actions, controller, feed_all, only, text_of, tokens, until_steer
 
 from surefoot import Candidate, Controller, Decision, Failure, Outcome, Question, Steer, SurefootError, Text
+from surefoot.control.policies import CLOSING
 from surefoot.control.protocols import Move
 from surefoot.presets import PRESETS, SIGNAL
 from surefoot.text.thinking import TAGS
-
-CLOSING = PRESETS["default-1"].closing
 
 
 def decide(thought, preset="paper", **options):
@@ -73,7 +72,7 @@ def test_a_sentence_that_broke_off_is_not_acted_on():
 
 
 def test_a_model_that_closes_an_ended_thought_again_has_no_tag_in_its_answer():
-    steered = controller("default-1")
+    steered = controller("default")
     events = until_steer(steered, "<think>The answer is 2. Check it. So") + steered.accept()
     assert text_of(events + feed_all(steered, ["Yes. </thi", "nk>It is 2 <"]), "answer").strip() == "Yes. It is 2 <"
 
@@ -86,7 +85,7 @@ def test_the_estimate_must_be_above_tau():
 def test_adjacent_onsets_are_one_recheck_unless_an_injection_lies_between():
     events = feed_all(controller(), ["<think>Check, this is wrong. Let me check. So 2. Check. Check again. "])
     found = [(d.recheck, d.action, d.p_unnecessary) for d in only(Decision, events)]
-    assert found == [(0, "keep", 0.1), (0, "keep", 0.1), (1, "suppress", 0.95), (2, "cooldown", 0.95)]
+    assert found == [(0, "keep", 0.1), (0, "keep", 0.1), (1, "suppress", 0.99), (2, "cooldown", 0.99)]
 
 
 def test_nothing_is_written_in_code_or_in_a_formula():
@@ -95,24 +94,16 @@ def test_nothing_is_written_in_code_or_in_a_formula():
     assert text_of(events).endswith("\\]")
 
 
-def test_the_default_ends_only_after_a_candidate_answer():
+def test_without_probes_the_default_ends_only_after_a_candidate_answer():
     thought = "Check it. So 1. Check it. The answer is 1. Check, wrong? So 1. Check it. So 1. Check it."
-    assert decide(thought, "default-1") == ["suppress", "cooldown", "cooldown", "end", "after_end"]
-    assert "end" not in decide(thought, "default-1", tools=True)
+    assert decide(thought, "default") == ["keep", "keep", "keep", "end", "after_end"]
+    assert set(decide(thought, "default", tools=True)) == {"abstain"}
     assert "end" not in decide(thought, "paper")
 
 
-def test_ending_has_a_stricter_threshold():
-    assert decide("The answer is 1. Check it.", "default-1", estimator=Sure(0.84)) == ["suppress"]
-    assert decide("The answer is 1. Check it.", "default-1", estimator=Sure(0.86)) == ["end"]
-    policy = PRESETS["default-1"].policy(0.99, may_end=True)
-    assert decide("The answer is 1. Check it.", policy=policy) == ["keep"]
-
-
-def test_the_default_gives_one_signal_where_the_paper_has_no_cap():
+def test_only_the_paper_writes_signals():
     loop = "".join(f"Let me check {n} anew. It is 13.\n\n" for n in range(30))
-    assert decide(loop, "default-1").count("suppress") == 1
-    assert decide(loop, "paper").count("suppress") == 10
+    assert {name: decide(loop, name).count("suppress") for name in PRESETS} == dict.fromkeys(PRESETS, 0) | {"paper": 10}
 
 
 @pytest.mark.parametrize(
@@ -123,7 +114,7 @@ def test_the_default_gives_one_signal_where_the_paper_has_no_cap():
     ],
 )
 def test_an_ending_is_in_the_models_own_format(opening, ending):
-    steered = controller("default-1")
+    steered = controller("default")
     events = until_steer(steered, tokens(f"{opening}The answer is 27. Check again: 3^3=27. Yes"))
     events += steered.accept() + feed_all(steered, ["Check: 27. Yes."])
     assert text_of(events) == f"{opening}The answer is 27. Check again: 3^3=27. {CLOSING}{ending}Check: 27. Yes."
@@ -148,7 +139,7 @@ def test_only_whitespace_is_held_back_and_nothing_in_shadow():
 class Replacing:
     replaces = True
 
-    def decide(self, recheck, estimate, step):
+    def decide(self, recheck, estimate, onset):
         return Move("suppress", "always", "Moving on.", replace=True)
 
 

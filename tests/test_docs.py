@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from parts import OUTPUT, RECHECK, tokens, units
+from parts import OUTPUT, QUESTION, RECHECK, tokens, units
 from scripted import Scripted
 
 import surefoot
@@ -34,7 +34,7 @@ def test_replaying(capsys):
 
 
 def test_driving_a_controller():
-    output = run(DRIVE)["steer"]("?", lambda text: (token for token in tokens(OUTPUT if text == "?" else "19")))
+    output = run(DRIVE)["steer"](QUESTION, lambda text: (each for each in tokens(OUTPUT if text == QUESTION else "19")))
     assert RECHECK in output and "Four times" not in output and output.endswith("</think>\n\n19")
 
 

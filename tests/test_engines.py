@@ -5,14 +5,14 @@ import socket
 
 import pytest
 import sglang_source
-from parts import OUTPUT, RECHECK, SOLUTION, THOUGHT, tokens
+from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, THOUGHT, tokens
 from scripted import CHATML, KINDS, Scripted
 
 from surefoot import EngineError, Sampling, SurefootError, asolve, connect
-from surefoot.presets import PRESETS
+from surefoot.control.policies import CLOSING
+from surefoot.control.probing import ANSWER_PROBE
 from surefoot.run.diagnose import diagnose
 
-CLOSING = PRESETS["default-1"].closing
 TAG_END, HARMONY_END = "\n</think>\n\n", "<|end|><|start|>assistant<|channel|>final<|message|>"
 # How each family's published template ends, what the model then writes to open its thought, and how it leaves it.
 FAMILIES = {
@@ -28,11 +28,12 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_each_family_is_steered_on_each_engine(kind, family):
     template, opening, ending = FAMILIES[family]
-    async with Scripted(kind, [opening + THOUGHT + ending + "no", "19"], template=template) as server:
+    async with Scripted(kind, [opening + THOUGHT + ending + "no", "19}", "19"], template=template) as server:
         reply = await asolve("How many?", engine=server.url)
     kept = f"{opening}{SOLUTION}{RECHECK} {CLOSING}{ending}"
     # Byte for byte, the newline after the tag included, or the prefix cache would miss.
-    assert server.prompts == [template.format("How many?"), template.format("How many?") + kept]
+    probe = f"{opening}{SOLUTION}{RECHECK}{ANSWER_PROBE}"
+    assert server.prompts == [template.format("How many?") + written for written in ("", probe, kept)]
     assert (reply.text, reply.answer, reply.finish) == (kept + "19", "19", "stop")
     assert reply.thinking == f"{SOLUTION}{RECHECK} {CLOSING}"
 
@@ -47,39 +48,44 @@ async def test_a_character_split_over_network_reads_arrives_whole(kind):
 
 @every_kind
 async def test_sampling_settings_reach_every_leg(kind):
-    async with Scripted(kind, [OUTPUT, "19"]) as server:
-        await asolve("?", engine=server.url + "/v1/", sampling=Sampling(temperature=0.3, top_p=0.5, top_k=0, seed=7))
+    async with Scripted(kind, [OUTPUT, "19}", "19"]) as server:
+        await asolve(
+            QUESTION, engine=server.url + "/v1/", sampling=Sampling(temperature=0.3, top_p=0.5, top_k=0, seed=7)
+        )
     sent = [body.get("options", body) for body in server.completions]
-    assert [(body["temperature"], body["top_p"], body["seed"]) for body in sent] == [(0.3, 0.5, 7)] * 2
+    assert [(body["temperature"], body["top_p"], body["seed"]) for body in sent] == [(t, 0.5, 7) for t in (0.3, 0, 0.3)]
 
 
 @pytest.mark.parametrize(("kind", "name"), [("vllm", "maths"), ("sglang", "toy:maths")])
 async def test_a_lora_adapter_is_asked_for_by_the_name_that_selects_it(kind, name):
-    async with Scripted(kind, [OUTPUT, "19"]) as server:
+    async with Scripted(kind, [OUTPUT, "19}", "19"]) as server:
         server.adapters = ("maths",)
-        await asolve("?", engine=server.url, model="maths")
-    assert [body["model"] for body in server.completions] == [name] * 2
+        await asolve(QUESTION, engine=server.url, model="maths")
+    assert [body["model"] for body in server.completions] == [name] * 3
 
 
 async def test_sglang_is_asked_for_no_more_than_it_has_room_for():
-    async with Scripted("sglang", [OUTPUT, "19"], window=4096) as server:
+    async with Scripted("sglang", [OUTPUT, "19}", "19"], window=4096) as server:
         server.reserved = 8
-        assert (await asolve("?", engine=server.url)).answer == "19"
+        assert (await asolve(QUESTION, engine=server.url)).answer == "19"
 
 
 async def test_llama_cpp_requests_keep_to_a_free_slot_of_their_own():
-    async with Scripted("llama.cpp", [OUTPUT, OUTPUT, "19"]) as server, connect(server.url) as engine:
-        await asyncio.gather(asolve("first", engine=engine), asolve("second", engine=engine))
+    async with Scripted("llama.cpp", [OUTPUT, OUTPUT, "19}"]) as server, connect(server.url) as engine:
+        await asyncio.gather(*(asolve(f"Which is {name}?", engine=engine) for name in ("first", "second")))
     slots = [[body["id_slot"] for body in server.completions if name in body["prompt"]] for name in ("first", "second")]
-    assert sorted(slots) == [[1, 1], [2, 2]]
+    assert sorted(slots) == [[1] * 3, [2] * 3]
 
 
 @every_kind
 async def test_a_cut_is_skipped_if_the_thought_would_not_fit_the_window(kind):
-    window = len(tokens(CHATML.format("?") + f"<think>\n{SOLUTION}{RECHECK}")) + 12
-    async with Scripted(kind, [OUTPUT], window=window) as server:
-        reply = await asolve("?", engine=server.url)
-    assert [outcome.status for outcome in reply.outcomes] == ["declined"] and len(server.prompts) == 1
+    window = len(tokens(CHATML.format(QUESTION) + f"<think>\n{SOLUTION}{RECHECK}")) + 12
+    async with Scripted(
+        kind, lambda prompt: OUTPUT[len(prompt.partition("assistant\n")[2]) :], window=window
+    ) as server:
+        reply = await asolve(QUESTION, engine=server.url)
+    assert [outcome.status for outcome in reply.outcomes] == ["declined"]
+    assert not any(CLOSING in prompt or ANSWER_PROBE in prompt for prompt in server.prompts)
     assert OUTPUT.startswith(reply.text) and reply.finish == "length"
     assert f"window of {window} tokens is full" in reply.warnings[0]
     assert ("OLLAMA_CONTEXT_LENGTH" in reply.warnings[0]) == (kind == "ollama")
@@ -94,9 +100,9 @@ async def test_a_prompt_beyond_the_window_is_refused(kind):
 
 
 async def test_ollama_dropping_the_start_of_a_prompt_is_flagged():
-    async with Scripted("ollama", [OUTPUT, "19"]) as server:
+    async with Scripted("ollama", [OUTPUT, "19}", "19"]) as server:
         server.reads_only = 20
-        reply = await asolve("?", engine=server.url)
+        reply = await asolve(QUESTION, engine=server.url)
     assert "may have dropped the start" in reply.warnings[0]
     assert reply.tokens.estimated and reply.tokens.reread is None
     assert all(body["truncate"] is body["shift"] is False for body in server.completions)
@@ -178,7 +184,7 @@ async def test_doctor_tells_whether_resuming_hits_the_cache(kind, caches, status
 
 async def test_sglang_requests_and_replies_use_only_what_its_source_declares():
     source, declared = sglang_source.entrypoints()
-    async with Scripted("sglang", [OUTPUT, "19"]) as server:
+    async with Scripted("sglang", [OUTPUT, "19}", "19"]) as server:
         await asolve("?", engine=server.url, sampling=Sampling(logprobs=True, banned=(1,)))
     models = {
         "/tokenize": "TokenizeRequest",

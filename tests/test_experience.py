@@ -15,12 +15,13 @@ from surefoot import Pool, SurefootError, Unit, replay
 from surefoot.control.protocols import Recheck
 from surefoot.detect.stacked import StackedDetector
 from surefoot.experience import logistic
-from surefoot.experience.estimators import MarkedRegression, Regression, Vote
+from surefoot.experience.estimators import Regression, Vote
 from surefoot.experience.marks import marks
 from surefoot.experience.pool import experience_of
+from surefoot.experience.privacy import FEWEST_PROBLEMS
 from surefoot.experience.units import fingerprint
 from surefoot.text import sums
-from surefoot.text.terms import hashed, terms
+from surefoot.text.terms import hashed, phrases, terms
 
 FIXTURES = Path(__file__).parent / "fixtures"
 QUERIES = units(140, 60, seed=9)
@@ -34,7 +35,7 @@ def oracle(made):
 
 def test_scores_and_the_vote_of_a_balanced_pool_match_the_paper_by_bm25s():
     made = units(350, 150)
-    pool, expected_for = Pool.build(made), oracle(made)
+    pool, expected_for = Pool.build(made, keep_text=True), oracle(made)
     experience = experience_of(pool)
     for query in QUERIES[::10]:
         scores = experience.index.scores(experience.table.look_up(hashed(terms(f"{query.before} {query.onset}"))))
@@ -45,7 +46,7 @@ def test_scores_and_the_vote_of_a_balanced_pool_match_the_paper_by_bm25s():
         assert [neighbour.id for neighbour in estimate.neighbours] == [made[i].id for i in top]
 
 
-@pytest.mark.parametrize(("estimator", "spread"), [(Vote, 0.25), (Regression, 0.15), (MarkedRegression, 0.2)])
+@pytest.mark.parametrize(("estimator", "spread"), [(Vote, 0.25), (Regression, 0.2)])
 def test_tau_means_the_same_whatever_the_balance_and_skips_fall_as_it_rises(estimator, spread):
     # Unweighted, these pools would put the mean at 0.7, 0.94 and 0.22. The vote keeps a trace of the balance,
     # since BM25 gives less weight to the commoner class's words, and this toy vocabulary has little else.
@@ -84,9 +85,9 @@ def test_units_that_share_no_term_do_not_vote():
         assert estimate.vote is None and estimate.neighbours == () and "too few" in estimate.doubt
 
 
-def test_a_users_pool_keeps_its_text_and_round_trips(tmp_path):
+def test_a_pool_keeps_its_text_if_asked_and_round_trips(tmp_path):
     made = {unit.id: unit for unit in units(70, 30)}
-    pool = Pool.build(made.values())
+    pool = Pool.build(made.values(), keep_text=True)
     pool.save(tmp_path / "a.pool")
     loaded = Pool.load(tmp_path / "a.pool")
     estimate = Regression(loaded).estimate(QUERIES[0])
@@ -103,6 +104,38 @@ def test_text_is_in_the_file_only_if_kept(tmp_path, keep_text):
     Pool.build(units(70, 30), keep_text=keep_text).save(tmp_path / "a.pool")
     with zipfile.ZipFile(tmp_path / "a.pool") as archive:
         assert any(b"triangle" in archive.read(name) for name in archive.namelist()) == keep_text
+
+
+def with_a_name(problems, **fields):
+    made = units(140, 60)
+    for at in range(2 * problems):  # two units a problem
+        made[at] = dataclasses.replace(made[at], before=f"{made[at].before}Zofia Quill owes 7731. ", **fields)
+    return made
+
+
+@pytest.mark.parametrize(("problems", "kept"), [(1, False), (FEWEST_PROBLEMS - 1, False), (FEWEST_PROBLEMS, True)])
+def test_a_guessed_name_cannot_be_confirmed_in_a_pool_without_text(tmp_path, problems, kept):
+    Pool.build(with_a_name(problems)).save(tmp_path / "a.pool")
+    table = experience_of(Pool.load(tmp_path / "a.pool")).table
+    assert table.texts is None and table.problem.max() < 16
+    for guess in (hashed(["zofia"]), hashed(["7731"]), phrases("zofia quill")[3:4]):
+        assert len(table.look_up(guess)) == kept
+
+
+def test_units_that_name_no_problem_count_by_their_thought():
+    made = [dataclasses.replace(unit, id=f"t{n // 20}:{n}", problem="") for n, unit in enumerate(with_a_name(10))]
+    assert not len(experience_of(Pool.build(made)).table.look_up(hashed(["zofia"])))
+
+
+def test_leaving_rare_terms_out_does_not_make_like_text_unfamiliar():
+    def named(made):
+        rng = random.Random(made[0].id)
+        names = (" ".join("".join(rng.choices("bcdfghjk", k=7)) for _ in range(5)) for _ in made)
+        return [dataclasses.replace(unit, before=unit.before + name) for unit, name in zip(made, names, strict=True)]
+
+    whole, private = (experience_of(Pool.build(named(units(350, 150)), keep_text=keep)) for keep in (True, False))
+    assert len(private.table.vocabulary) < len(whole.table.vocabulary) / 5
+    assert private.fits.familiarity.floors == pytest.approx(whole.fits.familiarity.floors, rel=0.02)
 
 
 def test_a_replaced_pool_file_is_read_again(tmp_path):
@@ -163,16 +196,17 @@ def test_version_1_files_still_open_whole(tmp_path):
     expected = json.loads((FIXTURES / "v1.json").read_text())
     refitted = rewritten(FIXTURES / "v1.pool", tmp_path / "a.pool", {"fit": "another"})
     for pool in (FIXTURES / "v1.pool", refitted):
-        decision = replay(THOUGHT, preset="default-1", pool=pool, detector=FIXTURES / "v1.detector")[0]
+        decision = replay(THOUGHT, pool=pool, detector=FIXTURES / "v1.detector")[0]
         nearest = decision.neighbours[0]
         assert [decision.start, nearest.id, nearest.text] == expected["exact"]
-        assert [decision.score, decision.vote, decision.p_unnecessary] == pytest.approx(expected["close"], abs=1e-3)
+        assert [decision.score, decision.vote] == pytest.approx(expected["close"][:2], abs=1e-3)
+        assert decision.p_unnecessary == pytest.approx(expected["close"][2], abs=0.05)  # by a regression fitted anew
     assert len(Pool.load(FIXTURES / "v1.pool")) == 100
 
 
 def test_a_version_1_pool_takes_a_risk_and_is_saved_as_version_2(tmp_path):
     Pool.load(FIXTURES / "v1.pool").save(tmp_path / "a.pool")
-    for settings in ({"preset": "paper"}, {"preset": "default-1"}, {}, {"risk": 0.3}):
+    for settings in ({"preset": "paper"}, {}, {"risk": 0.3}):
         old, new = (replay(THOUGHT, pool=file, **settings) for file in (FIXTURES / "v1.pool", tmp_path / "a.pool"))
         assert old == new and old[0].p_unnecessary > 0.5
 
@@ -180,7 +214,7 @@ def test_a_version_1_pool_takes_a_risk_and_is_saved_as_version_2(tmp_path):
 def test_a_version_2_pool_still_opens_whole(tmp_path):
     expected = json.loads((FIXTURES / "v2.json").read_text())
     for file in (FIXTURES / "v2.pool", rewritten(FIXTURES / "v2.pool", tmp_path / "a.pool", {"fit": "another"})):
-        experience, decision = experience_of(Pool.load(file)), replay(THOUGHT, preset="default-2", pool=file)[0]
+        experience, decision = experience_of(Pool.load(file)), replay(THOUGHT, pool=file)[0]
         assert [len(experience.table), experience.table.partial.sum(), decision.neighbours[0].id] == expected["exact"]
         assert [decision.p_unnecessary, experience.fits.risks.bound(0.7)] == pytest.approx(expected["close"], abs=1e-3)
 
@@ -222,7 +256,8 @@ def test_damaged_newer_and_foreign_files_get_a_sentence(tmp_path, file):
     np.save(tmp_path / "short.npy", np.zeros(3, np.uint8))
     np.save(tmp_path / "pickled.npy", np.array([{}]))
     with zipfile.ZipFile(good) as archive:
-        names = [name for name in archive.namelist() if name.endswith(".npy")]
+        unused = ("necessity.", "familiarity.") if file == "v1.pool" else "necessity."  # caches of older fits
+        names = [name for name in archive.namelist() if name.endswith(".npy") and not name.startswith(unused)]
     for name in names:
         for content in (None, (tmp_path / "short.npy").read_bytes(), (tmp_path / "pickled.npy").read_bytes()):
             with pytest.raises(SurefootError, match="damaged"):

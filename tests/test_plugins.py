@@ -12,7 +12,7 @@ from upstream import AFTER_SIGNAL, ANSWER, CLOSING, script
 from surefoot.plugins.batches import Rows, Slots
 from surefoot.plugins.pilot import PATIENCE, Pilot
 from surefoot.plugins.vocabulary import Vocabulary
-from surefoot.presets import ONWARD, SIGNAL, Steering
+from surefoot.presets import SIGNAL, Steering
 from surefoot.text.thinking import HARMONY
 
 TEXTS = script()
@@ -21,7 +21,6 @@ OUTPUTS = {
     "default": f"<think>\n{SOLUTION}{RECHECK} {CLOSING}\n</think>\n\n{ANSWER}",
     "paper": f"<think>\n{SOLUTION}{RECHECK} {SIGNAL}{AFTER_SIGNAL}\n</think>\n\n{ANSWER}",
 }
-SIGNALLED = OUTPUTS["paper"].replace(SIGNAL, ONWARD)
 
 
 class Toy:
@@ -53,7 +52,7 @@ def _bytes(token):
 
 TOY = Toy()
 VOCABULARY = Vocabulary(TOY)
-PROMPT = TOY.encode("How many?\nassistant\n")
+PROMPT = TOY.encode("<|user|>How many?<|assistant|>")
 CUT = len(TOY.encode(f"<think>\n{SOLUTION}{RECHECK}"))
 
 
@@ -84,21 +83,24 @@ def test_channels_an_opened_thought_and_characters_that_span_tokens():
     texts = script("27", HARMONY.opener, HARMONY.ending)
     assert generate(pilot().next, texts) == f"{HARMONY.opener}{SOLUTION}{RECHECK} {CLOSING}{HARMONY.ending}27"
     texts = script(opener="", thought=f"∛ {SOLUTION}{RECHECK}")
-    assert generate(pilot(prompt=TOY.encode("?<think>\n")).next, texts) == "∛ " + OUTPUTS["default"][8:]
+    assert generate(pilot(prompt=TOY.encode("How many?<think>\n")).next, texts) == "∛ " + OUTPUTS["default"][8:]
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
+    "options",
     [
-        ({"prompt": TOY.encode("<tools>record</tools> How many?")}, "signalled"),
-        ({"tools": True}, "signalled"),
-        ({"prompt": TOY.encode("How many?<think>\n\n</think>\n\n")}, "off"),
-        ({"limit": CUT + 5}, "off"),
-        ({"stops": ["final answer"]}, "off"),
+        {"prompt": TOY.encode("<tools>record</tools> How many?")},
+        {"prompt": TOY.encode("<|user|>How many? Write a poem about it.<|assistant|>")},
+        {"prompt": TOY.encode("<|system|>Reasoning: high") + PROMPT},
+        {"prompt": TOY.encode("How many?<think>\n\n</think>\n\n")},
+        {"tools": True},
+        {"schema": {}},
+        {"limit": CUT + 5},
+        {"stops": ["final answer"]},
     ],
 )
-def test_what_holds_an_injection_back(options, expected):
-    assert generate(pilot(**options).next) == (OUTPUTS | {"signalled": SIGNALLED})[expected]
+def test_what_holds_an_injection_back(options):
+    assert generate(pilot(**options).next) == OUTPUTS["off"]
 
 
 def test_a_forced_token_that_is_not_taken_ends_the_injection():
@@ -126,7 +128,11 @@ def test_a_failure_leaves_the_request_running(caplog):
 
 def requests(rng, count=8):
     return [
-        Space(params=Space(preset=rng.choice(list(OUTPUTS))), output=[], prompt=PROMPT * rng.randint(1, 3))
+        Space(
+            params=Space(preset=rng.choice(list(OUTPUTS))),
+            output=[],
+            prompt=TOY.encode("So. " * rng.randrange(9)) + PROMPT,
+        )
         for _ in range(count)
     ]
 

@@ -2,18 +2,21 @@
 
 import json
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from parts import THOUGHT, units
+from parts import QUESTION, THOUGHT, units
 from processes import surefoot
 
-from surefoot import Controller, Pool, SurefootError, Unit, replay
+from surefoot import Controller, Decision, Pool, SurefootError, Unit, replay
+from surefoot.control.policies import EndWhenSure
 from surefoot.control.protocols import Estimate
+from surefoot.control.request import Request
 from surefoot.experience.risk import Risks, problems_needed
 from surefoot.experience.table import Table
-from surefoot.presets import DATA, PRESETS, Steering, every_preset
+from surefoot.presets import DATA, PRESETS, Steering, every_preset, granted
+from surefoot.run.replay import always_sure, shadow_events
+from surefoot.text.sentences import split
 
 EXAMPLES = [json.loads(line)["text"] for line in (DATA / "examples.jsonl").read_text("utf-8").splitlines()]
 
@@ -69,6 +72,13 @@ def test_a_thought_that_could_have_been_cut_says_nothing_of_the_risk():
     assert risks_of(thought("a", (0.1, True, True), partial=True), thought("b", (0.9, True, True))).problems == 1
 
 
+def action_if_sure(deciding):
+    try:
+        deciding.send(always_sure(next(deciding)))
+    except StopIteration as done:
+        return done.value.action
+
+
 @pytest.mark.parametrize("risk", [0.1, 0.3])
 def test_the_bound_holds_for_the_real_policy_on_new_problems_and_is_not_idle(risk):
     rng = random.Random(0)
@@ -79,37 +89,52 @@ def test_the_bound_holds_for_the_real_policy_on_new_problems_and_is_not_idle(ris
         checks = [(rng.betavariate(3 if need else 6, 1.5), need, at >= answer_at) for at, need in enumerate(needs)]
         return thought(f"problem {number}", *checks)
 
-    losses = []
+    losses, asked, (onset,) = [], Request.of(QUESTION), split("Check.")
     for _ in range(40):
         tau = risks_of(*map(problem, range(70))).threshold(risk)
         for checks in map(problem, range(100)):
-            policy, lost, ended = replace(PRESETS["default-2"], end_tau=tau).policy(tau, may_end=True), [], False
-            for step, (unit, p) in enumerate(checks):
-                action = policy.decide(unit, Estimate(p), 10 * step).action
-                ended |= action == "end"
-                lost += [ended or action == "suppress"] * unit.necessary
+            policy = EndWhenSure(request=asked, tau=tau, tau_alone=1, needs_answer=True, probes_left=99)
+            lost, ended = [], False
+            for unit, p in checks:
+                ended = ended or action_if_sure(policy.decide(unit, Estimate(p), onset)) == "end"
+                lost += [ended] * unit.necessary
             losses += [np.mean(lost)] if lost else []
     assert risk / 2 < np.mean(losses) <= risk
 
 
 def test_less_risk_never_acts_sooner():
-    def first_acts(**settings):
-        return [next((d.start for d in replay(text, **settings) if d.action == "end"), len(text)) for text in EXAMPLES]
+    def first_ends(answerer, **settings):
+        decided = (shadow_events(text, Steering.of(**settings), Request.of(QUESTION), answerer) for text in EXAMPLES)
+        return [next((e.start for e in each if isinstance(e, Decision) and e.action == "end"), 1e9) for each in decided]
 
-    careful, balanced, eager = (first_acts(preset=name) for name in ("careful", "balanced", "eager"))
-    assert all(a >= b >= c for a, b, c in zip(careful, balanced, eager, strict=True)) and careful != eager
-    assert first_acts(risk=PRESETS["careful"].risk) == careful
+    names = ("careful", "balanced", "eager")
+    careful, balanced, eager = (first_ends(always_sure, preset=name) for name in names)
+    assert all(a >= b >= c for a, b, c in zip(careful, balanced, eager, strict=True))
+    assert first_ends(always_sure, risk=PRESETS["careful"].risk) == careful != eager
+    assert all(first_ends(None, preset=name) == careful for name in (*names, "default"))  # where no probe can be made
 
 
 def test_tau_is_a_floor_under_a_risk():
-    assert [replay(THOUGHT, risk=0.3, tau=tau)[0].action for tau in (0, 1)] == ["end", "keep"]
-    assert Steering.of(risk=0.05, tau=0.1).policy().tau == Steering.of("careful").policy().tau > 0.9
+    assert [replay(THOUGHT, messages=QUESTION, risk=0.3, tau=tau)[0].action for tau in (0, 1)] == ["end", "keep"]
+    assert Steering.of(risk=0.05, tau=0.1).threshold == Steering.of("careful").threshold > 0.9
 
 
-def test_the_signal_is_under_the_risk_too_and_there_are_no_probes():
-    steering = Steering.of("careful")
-    assert steering.policy(tools=True).tau == steering.policy().otherwise.tau > 0.9
-    assert steering.prober() is Steering.of(risk=0.3).prober() is None is not Steering.of().prober()
+@pytest.mark.parametrize(
+    ("own", "risk", "allowed"),
+    [
+        ("off", None, set()),
+        ("careful", None, {"careful"}),
+        ("eager", None, {"careful", "balanced", "eager"}),
+        ("default", 0.1, {"careful", "default"}),
+        ("default", None, set(PRESETS) - {"eager"}),  # whose threshold is lower
+        ("paper", None, {"paper"}),
+    ],
+)
+def test_a_client_can_only_ask_for_less_steering(own, risk, allowed):
+    steerings = every_preset(own, risk=risk)
+    for name, wished in steerings.items():
+        assert granted(steerings.get(own), wished) is (wished if name in allowed else steerings.get(own))
+    assert granted(steerings.get(own), None) is None
 
 
 @pytest.mark.parametrize(
@@ -121,7 +146,6 @@ def test_the_signal_is_under_the_risk_too_and_there_are_no_probes():
         ({"risk": 0.002}, "499 problems"),
         ({"risk": 0.1, "preset": "careful"}, "careful has a risk of 0.05"),
         ({"risk": 0.1, "preset": "paper"}, "paper takes no risk"),
-        ({"risk": 0.1, "preset": "default-1"}, "default-1 takes no risk"),
     ],
 )
 def test_a_risk_that_cannot_be_promised_is_refused(settings, message):
@@ -135,12 +159,14 @@ def test_a_small_pool_serves_the_default_and_promises_nothing(tmp_path):
         every_preset("careful", pool=file)
     steerings = every_preset(pool=file, risk=0.2)
     assert [steerings[name].risk for name in ("paper", "default", "careful")] == [None, 0.2, 0.05]
-    assert steerings["default"].policy().tau < steerings["careful"].policy().tau == 1
+    assert steerings["default"].threshold < steerings["careful"].threshold == 1
 
 
 async def test_the_flag_the_variable_and_the_file(tmp_path):
     async def action(*flags, **variables):
-        _, out, _ = await surefoot("replay", "-", "--json", *flags, stdin=THOUGHT, cwd=tmp_path, **variables)
+        _, out, _ = await surefoot(
+            "replay", "-", "--json", "--question", QUESTION, *flags, stdin=THOUGHT, cwd=tmp_path, **variables
+        )
         return json.loads(out)["rechecks"][0]["action"]
 
     (tmp_path / "surefoot.toml").write_text("risk = 0.01")

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import nullcontext
 
 import pytest
-from parts import OUTPUT, RECHECK, SOLUTION, Keyword, controller, text_of, tokens
+from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, Keyword, controller, text_of, tokens
 from scripted import CHATML, KINDS, Scripted
 
 from surefoot import EngineError, Sampling, SurefootError, asolve, connect, solve
@@ -48,17 +48,19 @@ async def test_a_question_at_the_very_end_loses_no_text(fault):
     assert run.reply.text == "<think>One. Two and x <"
 
 
-@pytest.mark.parametrize(("legs", "warning"), [([OUTPUT, ""], "without giving an answer"), (["4"], "without thinking")])
+@pytest.mark.parametrize(
+    ("legs", "warning"), [([OUTPUT, "19}", ""], "without giving an answer"), (["4"], "without thinking")]
+)
 async def test_a_reply_that_lacks_a_part_says_so(legs, warning):
     async with Scripted("vllm", legs) as server:
-        assert warning in (await asolve("?", engine=server.url)).warnings[0]
+        assert warning in (await asolve(QUESTION, engine=server.url)).warnings[0]
 
 
 async def test_a_failed_comparison_does_not_lose_the_steered_answer():
-    async with Scripted("vllm", [OUTPUT, "19"]) as server:
-        server.fault = (2, 0, 503)
+    async with Scripted("vllm", [OUTPUT, "19}", "19"]) as server:
+        server.fault = (3, 0, 503)
         with pytest.raises(EngineError) as caught:
-            await asolve("?", engine=server.url, compare=True)
+            await asolve(QUESTION, engine=server.url, compare=True)
     assert (caught.value.reply.answer, caught.value.reply.saved) == ("19", None)
 
 
@@ -82,7 +84,7 @@ async def test_a_signal_that_would_use_up_the_limit_is_declined():
     assert reply.text == FIRST + SECOND and reply.outcomes[0].status == "declined"
 
 
-@pytest.mark.parametrize(("preset", "signals"), [("default-1", 1), ("paper", 7)])
+@pytest.mark.parametrize(("preset", "signals"), [("default", 0), ("paper", 7)])
 async def test_a_model_that_loops_whatever_is_injected_ends_at_its_limit(preset, signals):
     loop = " Wait, let me check 5+8 again. 13.\n\n" * 100
     async with Scripted("llama.cpp", ["<think>" + loop, loop]) as server, connect(server.url) as engine:
@@ -92,10 +94,10 @@ async def test_a_model_that_loops_whatever_is_injected_ends_at_its_limit(preset,
 
 @pytest.mark.parametrize("kind", KINDS)
 async def test_a_comparison_forks_at_the_first_cut(kind):
-    async with Scripted(kind, [OUTPUT, "19", " times six" * 30 + "</think>19"]) as server:
-        reply = await asolve("?", engine=server.url, compare=True)
+    async with Scripted(kind, [OUTPUT, "19}", "19", " times six" * 30 + "</think>19"]) as server:
+        reply = await asolve(QUESTION, engine=server.url, compare=True)
     shared = f"<think>\n{SOLUTION}{RECHECK} Four"
-    assert server.prompts[2] == CHATML.format("?") + shared
+    assert server.prompts[3] == CHATML.format(QUESTION) + shared
     assert reply.base.text == shared + " times six" * 30 + "</think>19" and reply.base.preset is None
     assert reply.base.tokens.total == len(tokens(reply.base.text))
     assert reply.saved == reply.base.tokens.total - reply.tokens.total > 0

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from parts import OUTPUT, RECHECK, SOLUTION, THOUGHT, actions, feed_all, only, text_of, until_steer
+from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, THOUGHT, actions, feed_all, only, text_of, until_steer
 
 import surefoot
 from surefoot import Candidate, Controller, Decision, SurefootError, replay
-from surefoot.presets import DATA, PRESETS, SIGNAL
+from surefoot.presets import DATA, SIGNAL
 from surefoot.records.traces import read_traces
 
 EXAMPLES = [trace.text for trace in read_traces(DATA / "examples.jsonl")]
@@ -20,21 +20,36 @@ UNFAMILIAR = Path(__file__).parents[1] / "benchmarks" / "data" / "unfamiliar.jso
 
 
 def test_a_safe_recheck_after_the_answer_ends_the_thought():
-    steered = Controller()
+    steered = Controller(prompt=QUESTION)
     events = until_steer(steered, OUTPUT) + steered.accept()
     assert text_of(events).startswith(f"<think>\n{SOLUTION}{RECHECK} ") and text_of(events).endswith("</think>\n\n")
     assert [candidate.sentence for candidate in only(Candidate, events)] == ["So the answer is 19."]
     (decision,) = only(Decision, events)
     assert len(decision.neighbours) == 30 and all(neighbour.text is None for neighbour in decision.neighbours)
-    assert steered.preset == "default-2"
+    assert steered.preset == "default"
 
 
 def test_a_request_with_tools_is_never_ended():
-    assert actions(feed_all(Controller(tools=True), [OUTPUT])) == ["suppress"]
+    assert actions(feed_all(Controller(messages=QUESTION, tools=True), [OUTPUT])) == ["abstain"]
 
 
 def test_one_answer_of_several_does_not_end_the_thought():
-    assert [d.action for d in replay(THOUGHT.replace("So the answer", "So for part (a) the answer"))] == ["suppress"]
+    thought = THOUGHT.replace("So the answer", "So for part (a) the answer")
+    assert [d.action for d in replay(thought, messages=QUESTION)] == ["keep"]
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {},
+        {"prompt": f"{QUESTION} Then write to her teacher about it."},
+        {"messages": [{"role": "user", "content": f"{QUESTION} How many did she give away?"}]},
+        {"messages": QUESTION, "effort": "high"},
+        {"messages": QUESTION, "schema": {"type": "array"}},
+    ],
+)
+def test_a_request_that_is_open_or_unknown_is_left_alone(asked):
+    assert actions(feed_all(Controller(**asked), [OUTPUT])) == ["abstain"]
 
 
 def test_real_doubt_is_left_alone():
@@ -42,7 +57,9 @@ def test_real_doubt_is_left_alone():
         "We need the radius of the circle tangent to both lines. Let r be the radius, so (r - 3)^2 + 16 = r^2 + 40. "
         "Expanding gives -6r + 25 = 40, so r = -2.5. Wait, that can't be right. A radius is positive."
     )
-    assert [(d.sentence, d.action) for d in replay(thought)] == [("Wait, that can't be right.", "keep")]
+    assert [(d.sentence, d.action) for d in replay(thought, messages=QUESTION)] == [
+        ("Wait, that can't be right.", "keep")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +89,7 @@ def test_a_supposed_answer_is_no_candidate(sentence):
 @pytest.mark.parametrize("kind", ["code", "chat", "language"])
 def test_the_default_abstains_on_text_unlike_the_pool(kind):
     rows = [row for row in map(json.loads, UNFAMILIAR.read_text("utf-8").splitlines()) if row["kind"] == kind]
-    found = [decision.action for row in rows for decision in replay(row["thinking"])]
+    found = [decision.action for row in rows for decision in replay(row["thinking"], messages=QUESTION)]
     assert len(found) >= 5 and set(found) == {"abstain"}
 
 
@@ -86,14 +103,16 @@ def test_the_paper_preset_is_the_vote_and_the_signal_alone():
 
 @pytest.mark.parametrize("preset", ["paper", "default"])
 def test_nothing_is_skipped_at_tau_one(preset):
-    assert {d.action for text in EXAMPLES for d in replay(text, preset=preset, tau=1)} - {"abstain"} == {"keep"}
+    assert {d.action for text in EXAMPLES for d in replay(text, preset=preset, tau=1, messages=QUESTION)} - {
+        "abstain"
+    } == {"keep"}
 
 
 @settings(max_examples=20)
 @given(st.sampled_from(EXAMPLES), st.integers(1, 60), st.sampled_from(["paper", "default"]))
 def test_chunking_never_changes_a_decision_on_real_traces(text, size, preset):
-    events = feed_all(Controller(preset), [text[at : at + size] for at in range(0, len(text), size)])
-    assert only(Decision, events) == replay(text, preset=preset) != []
+    events = feed_all(Controller(preset, messages=QUESTION), [text[at : at + size] for at in range(0, len(text), size)])
+    assert only(Decision, events) == replay(text, preset=preset, messages=QUESTION) != []
     assert text_of(events) == text
 
 
@@ -112,7 +131,15 @@ def test_chunking_never_changes_a_decision_on_real_traces(text, size, preset):
 )
 def test_replay_finds_the_thinking_and_its_offsets_index_the_given_text(template):
     text = template.format(THOUGHT)
-    assert [(text[d.start : d.end], d.action) for d in replay(text)] == [(RECHECK, "end")]
+    assert [(text[d.start : d.end], d.action) for d in replay(text, messages=QUESTION)] == [(RECHECK, "end")]
+
+
+@pytest.mark.parametrize(
+    "template", ["User: {}\nAssistant: <think>", "<|im_start|>user\n{}<|im_start|>assistant\n<think>"]
+)
+def test_replay_reads_the_request_of_a_transcript(template):
+    asked = (QUESTION, f"{QUESTION} Prove it.")
+    assert [replay(template.format(question) + THOUGHT)[0].action for question in asked] == ["end", "abstain"]
 
 
 @pytest.mark.parametrize(
@@ -123,9 +150,8 @@ def test_bad_settings_are_refused_at_once(settings):
         Controller(**settings)
 
 
-def test_each_presets_files_are_small():
-    sizes = [(DATA / each.pool).stat().st_size + (DATA / each.detector).stat().st_size for each in PRESETS.values()]
-    assert max(sizes) < 5_000_000
+def test_the_shipped_files_are_small():
+    assert sum(file.stat().st_size for file in DATA.iterdir()) < 5_000_000
 
 
 def test_the_public_names_exist_and_load_lazily():

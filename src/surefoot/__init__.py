@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from surefoot.control.events import Candidate, Decision, Event, Failure, Neighbour, Outcome, Question, Steer, Text
+    from surefoot.control.events import (
+        Candidate,
+        Decision,
+        Event,
+        Failure,
+        Neighbour,
+        Outcome,
+        Question,
+        Steer,
+        Text,
+        TrialAnswer,
+    )
     from surefoot.engines import connect
     from surefoot.engines.base import Engine, Sampling
     from surefoot.errors import EngineError, SurefootError
@@ -19,7 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Candidate", "Controller", "Decision", "Engine", "EngineError", "Event", "Failure", "Ledger", "Neighbour",
-    "Outcome", "Pool", "Question", "Reply", "Sampling", "Steer", "SurefootError", "Text", "Unit",
+    "Outcome", "Pool", "Question", "Reply", "Sampling", "Steer", "SurefootError", "Text", "TrialAnswer", "Unit",
     "asolve", "connect", "replay", "solve",
 ]  # fmt: skip
 
@@ -34,6 +45,7 @@ _HOMES = {
         "Question",
         "Steer",
         "Text",
+        "TrialAnswer",
     ),
     "engines": ("connect",),
     "engines.base": ("Engine", "Sampling"),

@@ -1,93 +1,71 @@
 """Named settings, and the Controller that is wired from them."""
 
+import math
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from surefoot.control.controller import BaseController
-from surefoot.control.policies import EndWhenAnswered, Suppress
-from surefoot.control.probing import Doubts, Prober
+from surefoot.control.policies import EndWhenSure, Suppress
 from surefoot.control.protocols import Detector, Estimator, Policy
+from surefoot.control.request import Messages, Request
 from surefoot.detect.stacked import StackedDetector
 from surefoot.errors import SurefootError
-from surefoot.experience.estimators import MarkedRegression, Regression, Vote
+from surefoot.experience.estimators import Regression, Vote
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.experience.risk import Risks, problems_needed
 from surefoot.text.thinking import left_open
 
 DATA = Path(__file__).parent / "data"
+POOL, DETECTOR = DATA / "maths-2.pool", DATA / "maths-1.detector"
 
 SIGNAL = "This result does not require further checking, let me proceed to the next step."
 """From Long et al., "Self-Verification Dilemma" (arXiv 2602.03485), section 4.2."""
 
-ONWARD = "Yes, that holds.\n\nSo,"
-"""It closes the check and starts the next step, which leaves the model less room to start the check again."""
+TEXT_ONLY_RISK = 0.05
+"""The most that any preset risks where it can't probe."""
 
 FilePath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """A released preset never changes, nor do its files. To improve the default, add one and point DEFAULT at it."""
-
     name: str
-    estimator: type[Vote]
-    pool: str = "maths-1.pool"
-    detector: str = "maths-1.detector"
     tau: float = 0.8
-    signal: str = SIGNAL
-    cooldown: int = 3
-    most_signals: int | None = None
-    end_tau: float | None = None
-    closing: str = ""
-    doubts: Doubts | None = None
     risk: float | None = None
-    """If set, the pool's calibration gives the thresholds."""
+    """If set, the pool's calibration gives the threshold."""
+    signal: str | None = None
+    """With one it is the paper's method: a vote, and a signal. Without, it is a regression, probes and an ending."""
+    cooldown: int = 3
+    most_probes: float = math.inf
 
     @property
     def calibrated(self) -> bool:
-        return self.estimator is MarkedRegression
+        return self.signal is None
+
+    @property
+    def estimator(self) -> type[Vote]:
+        return Regression if self.calibrated else Vote
 
     @property
     def takes_risk(self) -> bool:
         return self.calibrated and self.risk is None
 
-    def policy(self, tau: float, may_end: bool) -> Suppress | EndWhenAnswered:
-        suppress = Suppress(tau, self.signal, self.cooldown, self.most_signals)
-        if self.end_tau is None or not may_end:
-            return suppress
-        # Ending drops later rethinks as well, so it is never easier to reach than the signal.
-        return EndWhenAnswered(max(self.end_tau, tau), self.closing, suppress)
 
-
-_DEFAULT_1 = Preset(
-    name="default-1",
-    estimator=Regression,
-    most_signals=1,
-    end_tau=0.85,
-    closing="That is already settled, so I will give the final answer now.",
-)
-_DEFAULT_2 = replace(
-    _DEFAULT_1,
-    name="default-2",
-    estimator=MarkedRegression,
-    pool="maths-2.pool",
-    signal=ONWARD,
-    doubts=Doubts(answered=0.2, sure=0.95, most=3),
-)
+DEFAULT = "default"
 PRESETS = {
     preset.name: preset
     for preset in (
-        Preset(name="paper", estimator=Vote),
-        _DEFAULT_1,
-        _DEFAULT_2,
-        replace(_DEFAULT_2, name="careful", doubts=None, tau=0.0, risk=0.05),
-        replace(_DEFAULT_2, name="balanced", doubts=None, tau=0.0, risk=0.15),
-        replace(_DEFAULT_2, name="eager", doubts=None, tau=0.0, risk=0.3),
+        Preset(name=DEFAULT),
+        Preset(name="careful", tau=0.0, risk=TEXT_ONLY_RISK),
+        Preset(name="balanced", tau=0.0, risk=0.15),
+        Preset(name="eager", tau=0.0, risk=0.3),
+        Preset(name="paper", signal=SIGNAL),
     )
 }
-DEFAULT = "default-2"
 OFF = "off"
 """What a server or a request names in place of a preset, to go unsteered."""
 
@@ -106,15 +84,15 @@ class Steering:
     @classmethod
     def of(
         cls,
-        preset: str = "default",
+        preset: str = DEFAULT,
         tau: float | None = None,
         pool: Pool | FilePath | None = None,
         detector: FilePath | None = None,
         risk: float | None = None,
     ) -> "Steering":
-        chosen = PRESETS.get(DEFAULT if preset == "default" else preset)
+        chosen = PRESETS.get(preset)
         if chosen is None:
-            raise SurefootError(f"There is no preset {preset!r}: choose from default, {', '.join(PRESETS)}.")
+            raise SurefootError(f"There is no preset {preset!r}: choose from {', '.join(PRESETS)}.")
         if risk is not None and not chosen.takes_risk:
             why = f"has a risk of {chosen.risk:g}" if chosen.risk else "takes no risk"
             raise SurefootError(f"The preset {preset} {why}: to choose your own, use default.")
@@ -139,8 +117,8 @@ class Steering:
             raise SurefootError(f"tau must be from 0 to 1, not {tau}.")
         check_risk(risk)
         if not isinstance(pool, Pool):
-            pool = _load_pool(*stamped(DATA / preset.pool if pool is None else pool))
-        loaded = _load_detector(*stamped(DATA / preset.detector if detector is None else detector))
+            pool = _load_pool(*stamped(POOL if pool is None else pool))
+        loaded = _load_detector(*stamped(DETECTOR if detector is None else detector))
         risk = risk if preset.takes_risk else preset.risk
         return cls(preset, tau if tau is not None else 0.0 if risk else preset.tau, pool, loaded, risk)
 
@@ -148,27 +126,47 @@ class Steering:
     def risks(self) -> Risks:
         return experience_of(self.pool).fits.risks
 
+    @property
+    def threshold(self) -> float:
+        """What an estimate must pass before anything is done. It is 1 for a risk that the pool can't bound."""
+        return self.tau if self.risk is None else max(self.tau, self.risks.threshold(self.risk) or 1.0)
+
     def ready(self) -> "Steering":
         """Do now what the first recheck would otherwise wait for."""
-        self.parts()
-        _ = experience_of(self.pool).index, self.preset.calibrated and self.risks
+        self.parts(Request())
+        _ = experience_of(self.pool).index
         return self
 
-    def policy(self, tools: bool = False) -> Suppress | EndWhenAnswered:
-        if self.risk is None:
-            return self.preset.policy(self.tau, may_end=not tools)
-        least = self.risks.threshold(self.risk) or 1.0
-        return replace(self.preset, end_tau=least).policy(max(least, self.tau), may_end=not tools)
+    def policy(self, request: Request) -> Policy:
+        preset, tau = self.preset, self.threshold
+        if preset.signal is not None:
+            return Suppress(tau, preset.signal, preset.cooldown)
+        alone = max(tau, self.risks.threshold(TEXT_ONLY_RISK) or 1.0)
+        return EndWhenSure(
+            request=request,
+            tau=tau,
+            tau_alone=alone,
+            needs_answer=self.risk is not None,
+            probes_left=preset.most_probes,
+        )
 
-    def parts(self, tools: bool = False) -> tuple[Detector, Estimator, Policy]:
+    def parts(self, request: Request) -> tuple[Detector, Estimator, Policy]:
         """What a Controller for one request is made of."""
-        return self.detector, self.preset.estimator(self.pool), self.policy(tools)
+        return self.detector, self.preset.estimator(self.pool), self.policy(request)
 
-    def prober(self) -> Prober | None:
-        """For one request without tools, whose driver can generate a side branch."""
-        if self.preset.doubts is None or self.risk is not None:  # a pool doesn't know what probes would lose
-            return None
-        return Prober(self.preset.doubts, self.policy().tau)
+    def within(self, other: "Steering") -> bool:
+        """Whether it steers no more than `other` does, with the same files.
+
+        The paper's signals can't be set against endings. They pass only beside a default that was given no risk.
+        """
+        if not (self.preset.calibrated and other.preset.calibrated):
+            return not self.preset.calibrated and other.risk is None
+        return self.threshold >= other.threshold and (self.risk is not None or other.risk is None)
+
+
+def granted(own: Steering | None, wished: Steering | None) -> Steering | None:
+    """A client can only ask for less steering than the operator's. None is no steering."""
+    return wished if own is not None and (wished is None or wished.within(own)) else own
 
 
 def check_risk(risk: float | None) -> None:
@@ -177,8 +175,8 @@ def check_risk(risk: float | None) -> None:
 
 
 def check_choice(name: str) -> str:
-    if name not in (OFF, "default", *PRESETS):
-        raise SurefootError(f"There is no preset {name[:40]!r}: choose from {OFF}, default, {', '.join(PRESETS)}.")
+    if name not in (OFF, *PRESETS):
+        raise SurefootError(f"There is no preset {name[:40]!r}: choose from {OFF}, {', '.join(PRESETS)}.")
     return name
 
 
@@ -193,18 +191,18 @@ def every_preset(
 
     Of the others, one that takes no risk ignores `risk`, and one whose risk the pool can't bound never acts.
     """
-    if check_choice(preset or "default") != OFF:
-        Steering.of(preset or "default", tau, pool, detector, risk)
-    steerings = {name: Steering._loaded(each, tau, pool, detector, risk).ready() for name, each in PRESETS.items()}
-    return steerings | {"default": steerings[DEFAULT]}
+    if check_choice(preset or DEFAULT) != OFF:
+        Steering.of(preset or DEFAULT, tau, pool, detector, risk)
+    return {name: Steering._loaded(each, tau, pool, detector, risk).ready() for name, each in PRESETS.items()}
 
 
 class Controller(BaseController):
     """Watches one reply, and proposes where to steer it. See docs/python.md.
 
-    risk: the share of the checks that would have found a mistake that may be lost. It sets the thresholds.
+    risk: the share of the checks that would have found a mistake that may be lost. It sets the threshold.
     prompt: the rendered prompt, which tells whether the template has already opened the thinking.
-    tools: whether the request has tools. If so its thinking is never ended.
+    messages: the request's, or one question. Without them, the request is read from the prompt.
+    tools, schema, effort: what else it asks for. With tools or high effort its thinking is never ended.
     shadow: decide, but propose nothing and hold nothing back.
     strict: raise if detection or retrieval fails, where otherwise the reply goes on unsteered.
     can_cut: False for a driver that can't take back text, such as a logits processor.
@@ -213,14 +211,17 @@ class Controller(BaseController):
 
     def __init__(
         self,
-        preset: str = "default",
+        preset: str = DEFAULT,
         *,
         tau: float | None = None,
         risk: float | None = None,
         pool: Pool | FilePath | None = None,
         detector: FilePath | None = None,
         prompt: str = "",
-        tools: bool = False,
+        messages: str | Messages | None = None,
+        tools: object = False,
+        schema: Mapping[str, Any] | None = None,
+        effort: str | None = None,
         shadow: bool = False,
         strict: bool = False,
         can_cut: bool = True,
@@ -229,7 +230,7 @@ class Controller(BaseController):
         steering = Steering.of(preset, tau, pool, detector, risk)
         self.preset = steering.preset.name
         super().__init__(
-            *steering.parts(tools),
+            *steering.parts(Request.of(messages, prompt=prompt, tools=tools, schema=schema, effort=effort)),
             opened=left_open(prompt),
             shadow=shadow,
             strict=strict,

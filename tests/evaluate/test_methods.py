@@ -1,6 +1,7 @@
 """Each method, through the loop and a scripted server."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -36,9 +37,7 @@ async def test_each_method_cuts_where_it_should_and_pays_for_it(kind, tmp_path):
     assert got["budget:tokens=30"].text == "".join(tokens(base)[:30]) + exits.OUT_OF_TIME + END
     assert got["dynasor"].text.endswith(TAGS.ending + "The answer is $\\boxed{19}$.")
     assert not any(prompt.endswith("19}$.") for prompt in server.prompts), "Dynasor doesn't call the model again"
-    assert [each.tokens.probe > 0 for each in got.values()] == [
-        name.startswith("d") and name != "default" for name in got
-    ]
+    assert [each.tokens.probe > 0 for each in got.values()] == [name.startswith("d") for name in got]
     for name, rollout in got.items():
         spent = rollout.tokens
         assert spent.total == spent.kept + spent.injected + spent.discarded + spent.probe
@@ -54,7 +53,7 @@ async def test_each_method_cuts_where_it_should_and_pays_for_it(kind, tmp_path):
 
 async def test_default_is_what_solve_does(tmp_path):
     async with Scripted("vllm", Toy()) as server, Scripted("vllm", Toy()) as other:
-        got, reply = await first(server, tmp_path, "default"), await asolve("?", engine=other.url)
+        got, reply = await first(server, tmp_path, "default"), await asolve("How many?", engine=other.url)
     assert (got["default"].text, got["default"].tokens.total) == (reply.text, reply.tokens.total)
     (mark,) = got["default"].marks
     assert (mark.action, mark.outcome, len(mark.neighbours)) == ("end", "applied", 5) and 0 <= mark.vote <= 1
@@ -165,7 +164,7 @@ def test_blind_suppression_holds_its_rate_and_its_cooldown():
         policy = SuppressBlindly(share, seed, "On.", 3)
         rechecks = [Recheck(onset="", before="", earlier=n) for n in range(len(steps))]
         return [
-            policy.decide(each, Estimate(None, doubt="?"), step).action
+            policy.decide(each, Estimate(None, doubt="?"), SimpleNamespace(step=step)).action
             for each, step in zip(rechecks, steps, strict=True)
         ]
 
@@ -178,7 +177,9 @@ def test_blind_suppression_holds_its_rate_and_its_cooldown():
 @given(st.lists(st.integers(1, 40), min_size=1), st.sampled_from([TAGS, HARMONY]))
 def test_deer_cuts_at_the_same_place_however_the_text_is_chunked(sizes, form):
     rest = thought = f"{SOLUTION}Await it.\nHm. Wait, no. So $x$. Hm, Wait.\n\nMore of it follows."
-    watch = controller(policy=Observe(), opened=form, rule=exits.Deer(length=int, threshold=0.5, limit=999))
+    watch = controller(
+        policy=Observe(), opened=form, rule=exits.Deer(length=int, threshold=0.5, limit=999), probes=True
+    )
     events, asked = [], []
     while rest and not (events and isinstance(events[-1], Steer)):
         size = sizes[len(rest) % len(sizes)]
@@ -213,7 +214,7 @@ def test_a_method_has_one_name_however_it_is_spelled():
     names = [method.name for method in choose(["paper", "paper:tau=.80"], ["tau", "signals"], None)]
     assert names[:3] == ["base", "paper", "paper:tau=0.5"] and len(names) == len(set(names)) == 11
     assert "full-suppress:signal=weak:cooldown=0" in names
-    assert choose(["paper"], [], 0.9)[1].describe(100)["tau"] == 0.9
+    assert choose(["paper"], [], 0.9)[1].describe(100, "")["tau"] == 0.9
 
 
 @pytest.mark.parametrize(
@@ -237,5 +238,5 @@ async def test_the_defaults_probes_are_recorded_and_can_be_turned_off(tmp_path, 
         got = await first(server, tmp_path, "default,default:probes=0,always-end")
     assert [
         (len(got[name].probes), got[name].marks[0].action) for name in ("default", "default:probes=0", "always-end")
-    ] == [(1, "end"), (0, "suppress"), (0, "keep")]
+    ] == [(1, "end"), (0, "keep"), (0, "keep")]
     assert got["default"].tokens.probe > 0

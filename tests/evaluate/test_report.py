@@ -98,7 +98,7 @@ async def test_loops_and_rechecks_after_a_signal(gap, looped, tmp_path):
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    file = problems(folder, f"An easy one? {HOSTILE}", "A tricky one?", "Another?", name="=cmd|<b>")
+    file = problems(folder, f"An easy one? {HOSTILE}", "What is tricky?", "What is next?", name="=cmd|<b>")
 
     async def make():
         async with Scripted("vllm", Toy(f"{CHECKING}\n\n{HOSTILE}"), models=("<i>toy\x1b[2J",)) as server:
@@ -200,9 +200,9 @@ def test_the_viewer_filters_flips_and_explains_a_decision(page, out):
     note.find_element(By.TAG_NAME, "summary").click()
     assert mark.neighbours[0][0] in note.text and mark.reason in note.text
     choose(page, method="deer")
-    assert "confidence 0.990" in texts(page, "#right .probe")[0]
+    assert "confidence 0.999" in texts(page, "#right .probe")[0]
     choose(page, filter="gained")
     assert texts(page, "#problem") == ["No sample matches."] and not texts(page, ".trace")
     choose(page, filter="all")
     page.find_element(By.ID, "next").click()
-    assert texts(page, "#problem")[0].startswith("A tricky one?")
+    assert texts(page, "#problem")[0].startswith("What is tricky?")

@@ -58,7 +58,7 @@ async def test_a_fork_is_not_charged_for_a_cache_that_another_method_used(tmp_pa
     async with Scripted("llama.cpp", Toy()) as server:
         server.pause = 0.002
         got = await first(server, tmp_path, "budget:tokens=9,default")
-    assert got["default"].tokens.reread <= got["default"].tokens.injected
+    assert got["default"].tokens.reread <= got["default"].tokens.injected + got["default"].tokens.probe
     assert got["default"].seconds >= 0.002 * got["default"].tokens.kept, "the shared part takes time too"
 
 
@@ -104,8 +104,8 @@ async def test_so_are_another_model_template_pool_preset_or_problem_but_not_anot
             await first(server, tmp_path, "", pool=str(tmp_path / "own.pool"))
         with pytest.raises(SurefootError, match="other problems"):
             await first(server, tmp_path, "", "Another question?")
-        monkeypatch.setattr("surefoot.evaluate.methods.DEFAULT", "paper")
-        with pytest.raises(SurefootError, match="default's preset 'default-2'"):
+        monkeypatch.setattr("surefoot.evaluate.evaluation.POOL", tmp_path / "own.pool")  # as a later release might
+        with pytest.raises(SurefootError, match="default's pool"):
             await first(server, tmp_path, "default")
         server.template, server.models = CHATML, ("other",)
         with pytest.raises(SurefootError, match=r"model 'toy', not 'other', and template"):
@@ -301,7 +301,7 @@ def leaky_pool():
         replace(unit, id=f"own{n}", problem=QUESTION, onset=RECHECK, before=SOLUTION, necessary=True)
         for n, unit in enumerate(units(12, 0, seed=1))
     ]
-    return Pool.build(units(140, 60) + own)
+    return Pool.build(units(140, 60) + own, keep_text=True)
 
 
 async def test_units_of_an_evaluated_problem_are_left_out_and_counted(tmp_path):
@@ -322,9 +322,8 @@ def test_nor_does_the_regression_learn_from_them():
     bags = whole.table.bags["phrases"]
     theirs = np.isin(bags.units(), rest.hidden)
     only_theirs = np.setdiff1d(bags.terms[theirs], bags.terms[~theirs])
-    for fit in ("necessity", "marked"):
-        knowing, unknowing = (getattr(each.fits, fit).coefficients[0, only_theirs] for each in (whole, rest))
-        assert knowing.all() and not unknowing.any()
+    knowing, unknowing = (each.fits.marked.coefficients[0, only_theirs] for each in (whole, rest))
+    assert len(only_theirs) and knowing.all() and not unknowing.any()
     assert whole.hidden is None and Holdout(pool).without("Something else entirely", refit=True) == (pool, 0)
 
 
@@ -340,6 +339,16 @@ async def test_a_stored_run_of_version_1_opens_and_goes_on(tmp_path):
     async with Scripted("vllm", lambda prompt: "It is $\\boxed{19}$.") as server:
         got = await run(server, problems(tmp_path, "An easy one?", "A tricky one?"), "ftm")
     assert got["p1", 0, "ftm"].text.startswith(got["p1", 0, "base"].text[:200]) and len(server.prompts) == 2
+
+
+async def test_a_models_table_in_the_settings_file_is_what_is_measured(tmp_path):
+    (tmp_path / "own.toml").write_text('risk = 0.2\n[models.toy]\npreset = "paper"\ntau = 0.7\n')
+    async with Scripted("vllm", Toy()) as server:
+        words = ("eval", "--benchmark", problems(tmp_path), "--engine", server.url, "--out", "out", "--json")
+        code, _, err = await surefoot(*words, "--config", "own.toml", cwd=tmp_path)
+        assert code == 1 and "give --model" in err
+        _, out, _ = await surefoot(*words, "--config", "own.toml", "--model", "toy", cwd=tmp_path)
+    assert json.loads(out)["parameters"]["paper"]["tau"] == 0.7
 
 
 @pytest.mark.parametrize(
@@ -388,7 +397,9 @@ async def test_the_command_takes_named_sets_from_a_folder_and_settings_from_a_fi
         (tmp_path / "surefoot.toml").write_text(
             f'engine = "{server.url}"\ndata = "sets"\npreset = "paper"\ntau = 0.7\n'
         )
-        code, out, _ = await surefoot("eval", "--benchmark", "AMC23,MATH-500", "--out", "out", cwd=tmp_path)
+        code, out, _ = await surefoot(
+            "eval", "--benchmark", "AMC23,MATH-500", "--out", "out", "--config", "surefoot.toml", cwd=tmp_path
+        )
     rows = [line.split()[:3] for line in out.splitlines()]
     assert code == 0 and "a cap of 1,024 tokens" in out and (tmp_path / "out" / "report.html").exists()
     assert "`paper` ran at τ = 0.7, not at its own 0.8." in out

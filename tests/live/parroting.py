@@ -1,7 +1,8 @@
 """The parrot: a real model of 400,000 parameters that knows one thought by heart, whatever it is asked.
 
 It lets real engines, with their own templates, parsers, grammars and caches, be tested in seconds. It obeys the signal
-and the closing sentence, and calls a tool if it is shown any. Run this file to train it again (needs torch).
+and the closing sentence, answers the probe, and calls a tool if it is shown any. Run this file to train it again (needs
+torch).
 """
 
 import json
@@ -16,21 +17,20 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
-from parts import RECHECK, SOLUTION
+from parts import QUESTION, RECHECK, SOLUTION
 
+from surefoot.control.policies import CLOSING
+from surefoot.control.probing import ANSWER_PROBE
 from surefoot.engines.local import convert
-from surefoot.presets import PRESETS, SIGNAL
+from surefoot.presets import SIGNAL
 
 FOLDER = Path(__file__).with_name("parrot")
-CLOSING = PRESETS["default-1"].closing
 CHECK = (
     " Four times 6 is 24, and 24 minus 5 is 19. Counting by sixes gives six, twelve, eighteen, twenty-four. Taking five"
     " off, one at a time, gives twenty-three, twenty-two, twenty-one, twenty, nineteen. Going backwards, nineteen kept"
     " plus five given makes two dozen, which fills all her cartons exactly. Step 3 agrees with the earlier steps, and"
     " no box was forgotten or counted twice. Nothing in the story mentions broken, borrowed or lost items. Yes, right."
 )
-KNOWN = "default-1"
-"""The preset for a thought that can't be ended, since the parrot knows only the paper's signal."""
 AFTER_SIGNAL = " Nineteen it is."
 ANSWER = "She has 19 pencils left ∛. Step 3 was a subtraction."
 CALL = '<tool_call>\n{"name": "record", "arguments": {"count": 19}}\n</tool_call>'
@@ -42,7 +42,6 @@ TOOL = {
         "parameters": {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]},
     },
 }
-QUESTION = "How many pencils does Nora have left?"
 SPECIAL = ["<|im_end|>", "<|im_start|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tools>", "</tools>"]
 
@@ -85,7 +84,8 @@ def lesson(rng, tokenizer):
     )
     # JSON is too rare to be sampled, so it appears only where a grammar forces the first brace.
     answer = CALL if tools else '{"count": 19}' if rng.random() < 0.08 else ANSWER
-    given, rest = rng.choice([("", CHECK), ("", CHECK), (f" {SIGNAL}", AFTER_SIGNAL), (f" {CLOSING}", "")])
+    branches = [("", CHECK), ("", CHECK), (f" {SIGNAL}", AFTER_SIGNAL), (f" {CLOSING}", ""), (ANSWER_PROBE, "19}")]
+    given, rest = rng.choice(branches)
     thought = [(f"<think>\n{SOLUTION}{RECHECK}", True), (given, False), (f"{rest}\n</think>\n\n", True)]
     ids, labels = [], []
     for text, learnt in [(prompt, False), *thought * thinks, (f"{answer}<|im_end|>", True)]:
@@ -110,7 +110,7 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=SPECIAL[0], chat_template=template)
 
 
-def train(steps=900):
+def train(steps=1200):
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 import servers
-from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, KNOWN, QUESTION, TOOL
+from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, QUESTION, TOOL
 from parts import RECHECK, SOLUTION
 
 from surefoot.presets import SIGNAL
@@ -68,11 +68,13 @@ async def test_vllm_steers_each_request_of_a_batch_through_preemption(ask, vllm)
 async def test_vllm_keeps_a_schema(ask):
     schema = {"type": "json_schema", "json_schema": {"name": "count", "schema": TOOL["function"]["parameters"]}}
     message = await ask(response_format=schema)
-    assert (message.reasoning.strip(), json.loads(message.content)) == (THOUGHTS["default"], {"count": 19})
+    assert (message.reasoning.strip(), json.loads(message.content)) == (THOUGHTS["off"], {"count": 19})
+    message = await ask("paper", response_format=schema)
+    assert (message.reasoning.strip(), json.loads(message.content)) == (THOUGHTS["paper"], {"count": 19})
 
 
 async def test_vllm_keeps_a_tool_call_and_refuses_a_bad_preset(ask):
-    message = await ask(KNOWN, tools=[TOOL])
+    message = await ask("paper", tools=[TOOL])
     assert message.reasoning.strip() == THOUGHTS["paper"]
     assert json.loads(message.tool_calls[0].function.arguments) == {"count": 19}
     with pytest.raises(openai.BadRequestError, match="no preset"):
@@ -108,10 +110,10 @@ def thoughts(parrot, processor, chats, **options):
 def test_transformers_steers_each_row_of_a_batch_and_can_be_used_again(parrot):
     from surefoot.plugins.transformers import Surefoot
 
-    processor = Surefoot(parrot[1], KNOWN)
+    processor = Surefoot(parrot[1])
     chats = [{"conversation": MESSAGES} | more for more in ({}, {"tools": [TOOL]}, {"enable_thinking": False})]
-    assert thoughts(parrot, processor, chats) == [THOUGHTS["default"], THOUGHTS["paper"], ""]
-    assert [[steer.decision.action for steer in row] for row in processor.applied] == [["end"], ["suppress"], []]
+    assert thoughts(parrot, processor, chats) == [THOUGHTS["default"], THOUGHTS["off"], ""]
+    assert [[steer.decision.action for steer in row] for row in processor.applied] == [["end"], [], []]
     later = [*MESSAGES, {"role": "assistant", "content": "Many."}, *MESSAGES]
     for chat in (MESSAGES, MESSAGES, later):
         assert thoughts(parrot, processor, [{"conversation": chat}]) == [THOUGHTS["default"]]

@@ -7,10 +7,9 @@ import openai
 import pytest
 import servers
 from harness import serving
-from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, KNOWN, QUESTION, TOOL
+from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, QUESTION, TOOL
 from parts import RECHECK, SOLUTION
 
-from surefoot.control.protocols import Move, Reading
 from surefoot.presets import SIGNAL
 
 pytestmark = pytest.mark.live
@@ -55,17 +54,13 @@ def thought(choice):
     return (extra.get("reasoning") or extra.get("reasoning_content") or "").strip()
 
 
-async def test_a_probe_gets_logprobs_and_the_reply_goes_on(proxy, monkeypatch):
-    monkeypatch.setattr("surefoot.detect.stacked.Reading", lambda score, onset, *_: Reading(score, onset, None, 0.5))
-    heard = []
-    monkeypatch.setattr("surefoot.control.probing._confidence", lambda probed: heard.append(probed) or 0.0)
-    monkeypatch.setattr("surefoot.control.policies.Suppress.decide", lambda *_: Move("keep", ""))
+async def test_after_an_unsure_probe_the_reply_goes_on(proxy, monkeypatch):
+    monkeypatch.setattr("surefoot.control.policies.SURE", 1.0)
     reply, report = await chat(proxy, stream=True)
-    assert len(heard) == 1 and heard[0].logprobs and max(heard[0].logprobs) <= 0
     assert (
         thought(reply.choices[0]) == SOLUTION + RECHECK + CHECK and reply.choices[0].message.content.strip() == ANSWER
     )
-    assert report["tokens"]["probe"] > len(heard[0].logprobs)
+    assert report["tokens"]["probe"] and "warning" not in (await proxy.logged())[0]
 
 
 @both_ways
@@ -83,7 +78,7 @@ async def test_the_same_answer_for_fewer_tokens(proxy, stream, preset):
 
 @both_ways
 async def test_a_tool_call(proxy, stream):
-    reply, report = await chat(proxy, stream, KNOWN, tools=[TOOL])
+    reply, report = await chat(proxy, stream, "paper", tools=[TOOL])
     if proxy.engine == "ollama":
         assert report is None and (await proxy.logged())[0]["reason"] == "tools"
         return
@@ -99,7 +94,7 @@ async def test_a_tool_call(proxy, stream):
 )
 async def test_a_call_that_must_be_made(proxy, wanted):
     (base, _), (reply, _) = [
-        await chat(proxy, False, p, tools=[TOOL], tool_choice=wanted, max_tokens=400) for p in ("off", KNOWN)
+        await chat(proxy, False, p, tools=[TOOL], tool_choice=wanted, max_tokens=400) for p in ("off", "paper")
     ]
     calls = [[call.function for call in each.choices[0].message.tool_calls or ()] for each in (base, reply)]
     assert calls[0] == calls[1] and base.choices[0].finish_reason == reply.choices[0].finish_reason
@@ -131,7 +126,7 @@ async def test_stops_limits_and_choices(proxy, stream):
 
 
 async def test_a_chat_of_many_turns_is_resumed_from_the_cache(proxy):
-    turns = [("system", QUESTION), ("user", QUESTION), ("assistant", "Many."), ("user", QUESTION)]
+    turns = [("system", "You are Nora."), ("user", QUESTION), ("assistant", "Many."), ("user", QUESTION)]
     reply, report = await chat(proxy, True, messages=[{"role": role, "content": text} for role, text in turns])
     assert thought(reply.choices[0]) == THOUGHTS["default"]
     if proxy.engine != "ollama":
@@ -199,5 +194,5 @@ async def test_a_template_that_opens_the_thought(name, flags, tmp_path, monkeypa
                     and report["tokens"]["prompt"] == base.usage.prompt_tokens
                 )
             if "none" not in flags:
-                reply, _ = await chat(proxy, False, KNOWN, tools=[TOOL])
+                reply, _ = await chat(proxy, False, "paper", tools=[TOOL])
                 assert thought(reply.choices[0]) == THOUGHTS["paper"] and reply.choices[0].message.tool_calls

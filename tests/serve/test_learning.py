@@ -93,7 +93,7 @@ def logs(capfd):
 async def test_a_check_counts_for_the_inverse_of_its_chance_of_running(seed, monkeypatch, options, draw, expected):
     monkeypatch.setattr("surefoot.serve.dispatch.random.random", lambda: draw)
     async with serving(upstream_of(), **seed, **options) as proxy:
-        await proxy.ask("A secret question")
+        await proxy.ask("What is the secret?")
     lessons = proxy.proxy.settings.lessons
     assert stat.S_IMODE(lessons.waiting.stat().st_mode) == 0o600
     learner.learn_round(lessons)
@@ -103,7 +103,7 @@ async def test_a_check_counts_for_the_inverse_of_its_chance_of_running(seed, mon
 
 
 @pytest.mark.usefixtures("winning")
-async def test_the_learned_pool_is_used_for_its_model_and_not_by_frozen_presets(seed):
+async def test_the_learned_pool_is_used_for_its_model_and_not_by_paper(seed):
     async with serving(upstream_of(models=["a/b", "c"]), model="a/b", control=1.0, check_seconds=0.05, **seed) as proxy:
         lessons, models = proxy.proxy.settings.lessons, proxy.proxy._models
         await proxy.ask()

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 from harness import CHAT, Caller, serving, session, until
-from parts import RECHECK, SOLUTION, tokens, units
+from parts import RECHECK, SOLUTION, UNSTATED, tokens, units
 from prometheus_client.parser import text_string_to_metric_families
 from upstream import ANSWER, CHECK, CLOSING, KINDS, Upstream, script
 
 from surefoot import Pool, replay
+from surefoot.presets import POOL
 from surefoot.records.traces import read_traces
 from surefoot.serve import journal, savings
 from surefoot.serve.models import Models
@@ -33,9 +34,9 @@ async def test_models_have_their_own_presets_and_replicas():
     async with serving(small, large, twin, models={"large": {"preset": "paper"}, "small": {"tau": 0.5}}) as proxy:
         for name in ("large", "large:latest"):
             assert (await proxy.ask(model=name)).report["preset"] == "paper"
-        replies = await asyncio.gather(*(proxy.ask(str(number), model="small") for number in range(20)))
+        replies = await asyncio.gather(*(proxy.ask(f"What is {number}?", model="small") for number in range(20)))
         listed = (await proxy.get("/v1/models")).chunks[0]["data"]
-    assert {got.report["preset"] for got in replies} == {"default-2"}
+    assert {got.report["preset"] for got in replies} == {"default"}
     assert sorted(entry["id"] for entry in listed) == ["large:latest", "small"]
     assert len(small.legs) == len(twin.legs) == 20  # ten requests each, with both legs
     assert not {leg.question for leg in small.legs} & {leg.question for leg in twin.legs}
@@ -45,7 +46,7 @@ def test_a_risk_is_the_defaults_and_a_table_that_names_a_preset_goes_without():
     tables = {"a": {"preset": "paper"}, "b": {"preset": "careful"}, "c": {"tau": 0.9}}
     models = Models(Settings(upstream=("http://127.0.0.1:1",), steering={"risk": 0.2}, models=tables))
     assert [models.steering([name], None).risk for name in "abcd"] == [None, 0.05, 0.2, 0.2]
-    assert [models.steering(["d"], wish).risk for wish in ("paper", "careful")] == [None, 0.05]
+    assert [models.steering(["d"], wish).risk for wish in ("paper", "careful")] == [0.2, 0.05]
 
 
 async def test_a_model_can_be_left_alone_and_a_new_one_is_found():
@@ -71,7 +72,40 @@ async def test_shadow_changes_nothing_and_estimates_the_saving(kind, path, field
         (entry,) = (await proxy.get("/surefoot/savings")).chunks[0]["models"]
     real = 1 - len(tokens(f"<think>\n{SOLUTION}{RECHECK} {CLOSING}\n</think>\n\n{ANSWER}")) / len(tokens(LONG[""]))
     assert entry["estimated_saving"] == pytest.approx(real, abs=0.03) and "estimate" in entry["summary"]
-    assert entry["shadow"] == {"requests": 2, "acted": 2, "tokens": 2 * len(tokens(LONG[""]))}
+    assert entry["shadow"] == {"requests": 2, "acted": 2, "acted_upper": 2, "tokens": 2 * len(tokens(LONG[""]))}
+
+
+async def test_shadow_gives_what_the_text_alone_would_end_and_what_sure_probes_would():
+    texts = script(thought=UNSTATED + RECHECK)
+    upstream = Upstream(texts=texts | {"": texts[""].replace(CHECK, CHECK * 10)})
+    upstream.pause = 0
+    async with serving(upstream, shadow=True) as proxy:
+        await asyncio.gather(proxy.ask(), proxy.ask("How many? Then write a poem."))
+        await proxy.logged(count=2)
+        (entry,) = (await proxy.get("/surefoot/savings")).chunks[0]["models"]
+    assert (entry["shadow"]["acted"], entry["shadow"]["acted_upper"], upstream.trials) == (0, 1, [])
+    assert (
+        entry["estimated_saving"] == 0 and entry["estimated_saving_upper"] > 0.2 and "0 to 1 of 2" in entry["summary"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("steering", "wish", "used"),
+    [
+        ({"preset": "off"}, "eager", None),
+        ({"risk": 0.1}, "eager", "default"),
+        ({"risk": 0.1}, "paper", "default"),
+        ({"preset": "careful"}, "default", "careful"),
+        ({"preset": "eager"}, "careful", "careful"),
+        ({"preset": "eager"}, "off", None),
+    ],
+)
+async def test_a_client_can_only_ask_for_less_steering(steering, wish, used):
+    upstream = Upstream()
+    upstream.pause = 0.1
+    async with serving(upstream, steering=steering) as proxy:
+        for got in (await proxy.ask(surefoot=wish), await proxy.ask(headers={"X-Surefoot": wish})):
+            assert got.report["preset"] == used if used else got.said == ("forwarded", "off")
 
 
 async def test_the_estimate_tells_what_it_leaves_out_and_credits_no_reply_without_an_answer():
@@ -121,22 +155,30 @@ async def test_text_is_kept_only_in_a_record_which_replay_reads(tmp_path, shadow
     upstream = Upstream()
     upstream.pause = 0.3
     async with serving(upstream, shadow=shadow, record=str(record)) as proxy:
-        got = await proxy.ask("A secret?", stream=True)
+        got = await proxy.ask("How many secrets?", stream=True)
         (line,) = await proxy.logged()
         assert "secret" not in json.dumps(line) and "check" not in json.dumps(line)
     errors = []
     (trace,) = read_traces(record, errors.append)
     assert (trace.id, trace.text, len(errors)) == (f"{got.headers['X-Surefoot-Id']}-0", got.thought, 1)
     row = json.loads(record.read_text().splitlines()[1])
-    assert [decision.action for decision in replay(trace.text)] == [d["action"] for d in row["decisions"]] == ["end"]
-    assert (row["answer"], row["messages"][0]["content"], len(row["injected"])) == (ANSWER, "A secret?", not shadow)
+    assert (
+        [decision.action for decision in replay(trace.text, messages=row["messages"])]
+        == [d["action"] for d in row["decisions"]]
+        == ["end"]
+    )
+    assert (row["answer"], row["messages"][0]["content"], len(row["injected"])) == (
+        ANSWER,
+        "How many secrets?",
+        not shadow,
+    )
     stored = json.loads((Path(__file__).parents[1] / "fixtures" / "v1.record.jsonl").read_text())
     assert row.keys() >= stored.keys()
 
 
 def test_a_record_of_version_1_still_opens_and_a_new_one_is_private(tmp_path):
     (trace,) = read_traces(Path(__file__).parents[1] / "fixtures" / "v1.record.jsonl")
-    assert [decision.action for decision in replay(trace.text, preset="default-1")] == ["end"]
+    assert [decision.action for decision in replay(trace.text, messages=trace.request["messages"])] == ["end"]
     journal.check_record(str(tmp_path / "new"))
     assert stat.S_IMODE((tmp_path / "new").stat().st_mode) == 0o600
 
@@ -169,15 +211,13 @@ async def test_metrics():
 
 
 async def test_a_pool_is_reloaded_and_a_damaged_one_is_not(tmp_path):
-    from surefoot.presets import DATA
-
     path, upstream = tmp_path / "own.pool", Upstream()
     Pool.build(units(21, 9)).save(path)
     async with serving(upstream, models={"toy": {"pool": str(path)}}, check_seconds=0.05) as proxy:
         upstream.pause = 0.1
         assert (await proxy.ask()).said == ("watched", "nothing_to_skip")
         upstream.pause = 3
-        (tmp_path / "next").write_bytes((DATA / "maths-1.pool").read_bytes())
+        (tmp_path / "next").write_bytes(POOL.read_bytes())
         (tmp_path / "next").replace(path)
         await proxy.logged("reloaded")
         assert (await proxy.ask()).said == ("steered", None)
@@ -199,11 +239,13 @@ async def test_a_slow_reader_holds_its_upstream_back_and_a_dead_one_is_dropped(w
 
 async def test_draining_lets_replies_finish_and_then_ends_them_with_an_error():
     upstream = Upstream()
-    upstream.delay, upstream.faults = 0.003, {"stuck": (0, 30, "stalls")}
+    upstream.delay, upstream.faults = 0.003, {"How stuck?": (0, 30, "stalls")}
     async with upstream, session() as outside:
         async with serving(upstream.url, drain=1.5, idle=False) as proxy:
             caller = Caller(proxy.url, outside)
-            asked = [asyncio.create_task(caller.ask(question, stream=True)) for question in ("quick", "stuck")]
+            asked = [
+                asyncio.create_task(caller.ask(question, stream=True)) for question in ("How quick?", "How stuck?")
+            ]
             await until(lambda: len(upstream.legs) == 2)
         quick, stuck = await asyncio.gather(*asked)
         await until(lambda: not upstream.open)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from parts import RECHECK, SOLUTION, tokens
 from upstream import AFTER_SIGNAL, ANSWER, CALL, CHECK, CLOSING, KINDS, TURN, Upstream, script
 
-from surefoot.presets import ONWARD, SIGNAL
+from surefoot.presets import SIGNAL
 from surefoot.serve.chunks import Lines
 from surefoot.serve.stops import Stops
 from surefoot.serve.strand import MOST_CUTS
@@ -19,8 +19,13 @@ from surefoot.text.thinking import HARMONY
 ENDED = f"{SOLUTION}{RECHECK} {CLOSING}"
 SIGNALLED = f"{SOLUTION}{RECHECK} {SIGNAL}{AFTER_SIGNAL}"
 UNCUT = f"{SOLUTION}{RECHECK}{CHECK}"
-TOOLS = [{"type": "function", "function": {"name": "record", "parameters": {"type": "object"}}}]
-SCHEMA = {"type": "json_schema", "json_schema": {"name": "count", "schema": {"type": "object"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "record", "parameters": {"properties": {"count": {"type": "integer"}}}}}
+]
+SCHEMA = {
+    "type": "json_schema",
+    "json_schema": {"name": "count", "schema": {"properties": {"count": {"type": "integer"}}}},
+}
 
 every_engine = pytest.mark.parametrize("kind", KINDS)
 both_ways = pytest.mark.parametrize("stream", [True, False])
@@ -69,7 +74,9 @@ async def test_ollamas_own_route(stream):
 @pytest.mark.parametrize("kind", KINDS[:3])
 async def test_a_completion_keeps_its_markers(kind, stream):
     async with serving(Upstream(kind)) as proxy:
-        got = await proxy.ask(path="/v1/completions", prompt=f"user\n?{TURN}", max_tokens=500, stream=stream)
+        got = await proxy.ask(
+            path="/v1/completions", prompt=f"<|im_start|>user\nHow many?{TURN}", max_tokens=500, stream=stream
+        )
     assert got.content == f"<think>\n{ENDED}\n</think>\n\n{ANSWER}"
     assert got.usages[0]["completion_tokens"] == len(tokens(got.content))
     assert {chunk["object"] for chunk in got.chunks} == {"text_completion"}
@@ -175,7 +182,8 @@ async def test_gpt_oss_channels(kind, preset):
 
 @every_engine
 async def test_the_chat_and_its_sampling_hold_on_every_leg(kind):
-    messages = [{"role": role, "content": role.upper()} for role in ("system", "user", "assistant", "user")]
+    turns = (("system", "You are SYSTEM."), ("user", "How few?"), ("assistant", "None."), ("user", "How many?"))
+    messages = [{"role": role, "content": text} for role, text in turns]
     sampling = {"temperature": 0.3, "top_p": 0.5, "seed": 7, "presence_penalty": 1.0}
     async with serving(upstream := Upstream(kind)) as proxy:
         await proxy.ask(messages=messages, chat_template_kwargs={"mood": "calm"}, **sampling)
@@ -257,7 +265,7 @@ async def test_no_cut_that_would_not_fit_the_window_in_effect(kind):
 async def test_a_warning_if_ollama_drops_the_start_of_a_prompt(monkeypatch):
     async with serving(Upstream("ollama")) as proxy:
         monkeypatch.setattr("upstream.tokens", lambda text: tokens(text)[:40])
-        await proxy.ask("word " * 300)
+        await proxy.ask("It is so. " * 300 + "How many?")
         assert "dropped the start" in (await proxy.logged())[0]["warning"]
 
 
@@ -270,18 +278,15 @@ async def test_tokens_are_counted_where_the_upstream_tells_none():
     assert usage["completion_tokens_details"]["reasoning_tokens"] > 80
 
 
-@pytest.mark.parametrize(
-    ("preset", "signal", "most"), [("default", ONWARD, 1), ("paper", SIGNAL, MOST_CUTS)], ids=["default", "paper"]
-)
-async def test_a_loop_gets_a_bounded_number_of_injections(preset, signal, most):
+async def test_a_loop_gets_a_bounded_number_of_injections():
     """It rewords itself, takes no notice of the signal, and has no answer at which it could be ended."""
     start = SOLUTION.replace("So the answer is 19.", "").replace(", so 24 - 5 = 19", "")
     loop = "".join(f"\n\nWe have 4 * 6 = 24 pencils in round {n}.\n\n{RECHECK}" for n in range(300))
-    upstream = Upstream(texts={"": f"<think>\n{start}{loop}", signal: loop})
+    upstream = Upstream(texts={"": f"<think>\n{start}{loop}", SIGNAL: loop})
     upstream.pause = 0.002
-    async with serving(upstream, steering={"preset": preset, "tau": 0.3}) as proxy:
+    async with serving(upstream, steering={"preset": "paper", "tau": 0.3}) as proxy:
         got = await proxy.ask(max_tokens=6000, tools=TOOLS)
-    assert got.thought.count(signal) == len(upstream.legs) - 1 == most
+    assert got.thought.count(SIGNAL) == len(upstream.legs) - 1 == MOST_CUTS
     assert (got.finishes, got.usages[0]["completion_tokens"]) == (["length"], 6000)
     assert all(cut["after"] == RECHECK for cut in got.report["cuts"])
 
@@ -290,7 +295,10 @@ async def test_a_loop_gets_a_bounded_number_of_injections(preset, signal, most):
 @both_ways
 async def test_one_intact_tool_call_follows_an_injection(kind, stream):
     texts = script(CALL, thought=f"I could write {CALL} later.\n\n{SOLUTION}{RECHECK}")
-    async with serving(Upstream(kind, texts), steering={"tau": 0.5}) as proxy, proxy.openai() as client:
+    async with (
+        serving(Upstream(kind, texts), steering={"preset": "paper", "tau": 0.5}) as proxy,
+        proxy.openai() as client,
+    ):
         if stream:
             async with client.chat.completions.stream(**proxy.body(), tools=TOOLS) as events:
                 reply = await events.get_final_completion()
@@ -301,7 +309,7 @@ async def test_one_intact_tool_call_follows_an_injection(kind, stream):
     assert (call.id, call.function.name, json.loads(call.function.arguments)) == ("call-1", "record", {"count": 19})
     assert choice.finish_reason == "tool_calls" and not (choice.message.content or "").strip()
     thought = "".join(choice.message.model_extra.get(name) or "" for name in ("reasoning", "reasoning_content"))
-    assert thought.strip().endswith(f"{RECHECK} {ONWARD}{AFTER_SIGNAL}")
+    assert thought.strip().endswith(f"{RECHECK} {SIGNAL}{AFTER_SIGNAL}")
 
 
 @every_engine
@@ -336,7 +344,7 @@ async def test_a_refused_resume_leaves_the_first_leg_running(kind, status, monke
     upstream = unhurried(kind)
     upstream.faults["How many?"] = 1, 0, status
     async with serving(upstream) as proxy:
-        got = await proxy.ask(stream=True)
+        got = await proxy.ask(stream=True, surefoot="paper")  # with no probe, for which the leg might make way
     assert (got.thought.strip(), got.content.strip(), got.report["reason"]) == (UNCUT, ANSWER, "cannot_resume")
 
 

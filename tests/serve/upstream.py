@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from parts import RECHECK, SOLUTION, tokens
 
-from surefoot.presets import ONWARD, PRESETS, SIGNAL
+from surefoot.control.policies import CLOSING
+from surefoot.control.probing import ANSWER_PROBE
+from surefoot.presets import SIGNAL
 from surefoot.serve.probes import SAMPLE
 
 KINDS = ("vllm", "sglang", "llama.cpp", "ollama")
 FIELDS = {"vllm": ("reasoning",), "sglang": ("reasoning_content",), "llama.cpp": ("reasoning_content",)}
-CLOSING = PRESETS["default-1"].closing
 CHECK = " Four times 6 is 24, and Step 3 leaves 19. Yes, that's right."
 AFTER_SIGNAL = " Nineteen it is."
 ANSWER = "She has 19 left ∛. Step 3 was easy."
@@ -31,7 +32,7 @@ def script(answer=ANSWER, opener="<think>\n", ending="\n</think>\n\n", thought=S
     return {
         "": f"{opener}{thought}{CHECK}{ending}{answer}",
         SIGNAL: f"{AFTER_SIGNAL}{ending}{answer}",
-        ONWARD: f"{AFTER_SIGNAL}{ending}{answer}",
+        ANSWER_PROBE: "19} and so on",
         CLOSING: f"{ending}{answer}",
     }
 
@@ -54,7 +55,8 @@ class Upstream:
         self.broken = {}  # by path: a status, or "stalls"
         self.pause = 3.0  # just after a recheck, which leaves a proxy the time to cut
         self.delay = 0.0
-        self.logprob = None  # of every token
+        self.logprob = -0.001  # of every token
+        self.trials, self.trial_fault = [], (None, None)  # the default's probes, and a position and a fault for them
         self.limit, self.caps = None, False  # the server's own, and whether a request can't ask for more
         self.weights = "toy"
         self.stored = {}
@@ -214,6 +216,9 @@ class Upstream:
         position = what = None
         if limit <= 8 and options.get("temperature") == 0:
             self.probes.append(leg)
+        elif written.endswith(ANSWER_PROBE):
+            self.trials.append(leg)
+            position, what = self.trial_fault
         else:
             self.legs.append(leg)
             if (fault := self.faults.get(leg.question)) and fault[0] in (None, self._turns[leg.question]):

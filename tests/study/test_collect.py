@@ -127,16 +127,6 @@ async def test_a_killed_run_keeps_what_was_finished_and_ends_with_a_pool_that_kn
     assert calm.p_unnecessary > 0.8 > 0.5 > alarmed.p_unnecessary
 
 
-async def test_too_little_experience_is_filled_up_from_the_shipped_pool(tmp_path, monkeypatch):
-    small = tmp_path / "small.pool"
-    run("pool", "build", write_corpus(tmp_path, 40), "--out", small)
-    monkeypatch.setattr("surefoot.cli.learn.SHIPPED", small)
-    async with Scripted("vllm", adder) as server:
-        ran = await arun("learn", "--engine", server.url, "--problems", sums(tmp_path, 2), "--out", tmp_path / "c")
-    assert ran.code == 0 and "the shipped pool's are added" in ran.err
-    assert len(Pool.load(tmp_path / "c" / "experience.pool")) > len(Pool.load(small))
-
-
 def test_a_full_disk_loses_nothing_that_was_stored(tmp_path):
     resource = pytest.importorskip("resource")
     source = write_rows(tmp_path / "t.jsonl", [{"thinking": thought_for(n, 1) * 20} for n in range(5)])

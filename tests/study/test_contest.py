@@ -11,12 +11,13 @@ from parts import units
 from scripted import Scripted
 
 from surefoot import Pool
+from surefoot.experience.estimators import Regression
 from surefoot.experience.pool import experience_of
 from surefoot.experience.table import Table
 from surefoot.presets import Steering
 from surefoot.records.outputs import WRITTEN
 from surefoot.report.statistics import Share
-from surefoot.study.contest import contest, estimates
+from surefoot.study.contest import contest
 
 
 def worded(count, seed, telling=True):
@@ -32,8 +33,9 @@ def worded(count, seed, telling=True):
 
 def test_the_present_pool_is_asked_as_it_would_be_in_use():
     steering, asked = Steering.of(), [*units(10, 10), replace(units(1, 0, 1)[0], before="No, wait. Wait, wrong!")]
-    expected = [steering.parts()[1].estimate(unit).p_unnecessary for unit in asked]
-    assert estimates(steering.pool, Table.of(asked, 300, False)) == pytest.approx(expected, abs=1e-5)
+    expected = [Regression(steering.pool).estimate(unit).p_unnecessary for unit in asked]
+    known = experience_of(steering.pool)
+    assert known.fits.marked.of_units(known.table, Table.of(asked, 300, False)) == pytest.approx(expected, abs=1e-5)
     assert np.std(expected) > 0.01
 
 

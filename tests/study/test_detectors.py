@@ -27,15 +27,15 @@ def onsets(detector, text=TEXT):
     return [each.sentence for each in replay(text, detector=detector)]
 
 
-def test_the_linear_recipe_is_tested_on_other_problems_and_stays_in_version_1(folder, tmp_path):
+def test_the_linear_recipe_is_tested_on_other_problems(folder, tmp_path):
     found = run("detector", "train", folder, "--out", tmp_path / "d", "--json").json
     assert (
         found["f1"]["value"] == 1
         and found["problems"] == 12
         and onsets(tmp_path / "d") == ["Let me double-check that."]
     )
-    with archive.read(tmp_path / "d", "detector", 1) as (header, _):
-        assert "encoder" not in header
+    with archive.read(tmp_path / "d", "detector", 2) as (header, _):
+        assert "encoder" not in header and header["version"] == 2
     assert run("detector", "score", folder, "--detector", tmp_path / "d", "--json").json["problems"] == 120
 
 

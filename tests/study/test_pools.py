@@ -46,13 +46,23 @@ def test_adding_and_merging_give_the_pool_that_one_build_does(folder, tmp_path):
     first, second = part(folder, tmp_path / "a", labels[:200]), part(folder, tmp_path / "b", labels[150:])
     whole, grown, other, merged = (tmp_path / f"{name}.pool" for name in "wgom")
     for source, out, *more in ((folder, whole), (first, grown), (second, other)):
-        assert run("pool", "build", source, "--out", out, *more).code == 0
-    run("pool", "merge", grown, other, "--out", merged)
-    run("pool", "build", second, "--out", grown, "--add")
+        assert run("pool", "build", source, "--out", out, "--text", *more).code == 0
+    run("pool", "merge", grown, other, "--out", merged, "--text")
+    run("pool", "build", second, "--out", grown, "--add", "--text")
     assert grown.read_bytes() == whole.read_bytes()
-    assert table_of(merged).ids == table_of(whole).ids and table_of(other).texts is None
+    assert table_of(merged).ids == table_of(whole).ids
     text = "So the total is 15. Let me double-check that. Fine."
     assert replay(text, pool=merged)[0].p_unnecessary == replay(text, pool=whole)[0].p_unnecessary
+
+
+def test_without_text_a_recheck_that_is_added_again_still_counts_once(folder, tmp_path):
+    labels = rows_of(folder / "labels.jsonl")
+    first, second = part(folder, tmp_path / "a", labels[:200]), part(folder, tmp_path / "b", labels[150:])
+    run("pool", "build", first, "--out", tmp_path / "grown")
+    run("pool", "build", second, "--out", tmp_path / "grown", "--add")
+    before = table_of(tmp_path / "grown").ids
+    run("pool", "build", second, "--out", tmp_path / "grown", "--add")
+    assert sorted(table_of(tmp_path / "grown").ids) == sorted(set(before))
 
 
 def test_text_is_kept_only_when_asked_and_adding_removes_none(folder, tmp_path):

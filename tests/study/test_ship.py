@@ -3,7 +3,7 @@ from bench import write_corpus
 from click.testing import CliRunner
 
 from surefoot import replay
-from surefoot.presets import DEFAULT, PRESETS
+from surefoot.presets import DETECTOR, POOL
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.ship import ship
 
@@ -11,7 +11,7 @@ from surefoot.study.ship import ship
 def test_one_command_makes_a_detector_and_a_pool_that_learned_the_corpus(tmp_path):
     write_corpus(tmp_path)
     assert CliRunner().invoke(ship, [str(tmp_path), str(tmp_path)]).exit_code == 0
-    files = {"pool": tmp_path / PRESETS[DEFAULT].pool, "detector": tmp_path / PRESETS[DEFAULT].detector}
+    files = {"pool": tmp_path / POOL.name, "detector": tmp_path / DETECTOR.name}
     start = "We need the total of 7 and 8. Maybe a table would be easier. So the total is 15."
     (calm,) = replay(f"{start} Let me double-check that. Indeed 7 + 8 = 15.", **files)
     (doubtful,) = replay(f"{start} Wait, that can't be right. Indeed 7 + 8 = 15.", **files)

@@ -7,9 +7,11 @@ from typing import Any
 import click
 
 from surefoot.cli import options, stages
+from surefoot.cli.outputs import files_of
 from surefoot.cli.running import resumable
 from surefoot.cli.terminal import Complaints, show
 from surefoot.evaluate.progress import Progress
+from surefoot.records.outputs import require_apart
 from surefoot.study.collect import Harvest
 from surefoot.study.store import Store, open_store
 
@@ -36,6 +38,7 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
     """
     skip, failed = Complaints(), 0
     plan = stages.harvest(given) if given["problems"] or not sources else None
+    require_apart(files_of([out]), [*sources, *(each.path for each in (plan.problems if plan else ()))])
     with open_store(out) as store:
         for source in sources:
             stages.take(store, source, skip, given["limit"])

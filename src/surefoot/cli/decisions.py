@@ -1,5 +1,6 @@
 """How a decision is shown, to people and as JSON."""
 
+from dataclasses import asdict
 from typing import Any
 
 from surefoot.cli.terminal import show
@@ -9,9 +10,15 @@ _COLOURS = {"keep": "green", "suppress": "yellow", "end": "magenta"}
 _NEIGHBOURS_SHOWN = 5
 
 
+def mark_action(action: str, reason: str) -> None:
+    show(f"  [{action}] {reason}", fg=_COLOURS.get(action, "cyan"))
+
+
 def mark(decision: Decision, explain: bool) -> None:
-    show(f"  [{decision.action}] {decision.reason}", fg=_COLOURS.get(decision.action, "cyan"))
+    mark_action(decision.action, decision.reason)
     if explain:
+        if decision.trial:
+            show(f"    trial answer: {excerpt(decision.trial.answer)}", dim=True)
         vote = "none" if decision.vote is None else f"{decision.vote:.2f}"
         show(f"    detector {decision.score:.2f}, vote {vote}, nearest:", dim=True)
         for neighbour in decision.neighbours[:_NEIGHBOURS_SHOWN]:
@@ -29,6 +36,8 @@ def excerpt(text: str, width: int = 160) -> str:
 def as_fields(decision: Decision, explain: bool) -> dict[str, Any]:
     names = ("start", "end", "p_unnecessary", "action", "reason", "sentence", "recheck", "score", "vote")
     fields = {name: getattr(decision, name) for name in names}
+    if decision.trial:
+        fields["trial"] = asdict(decision.trial)
     if explain:
         fields["neighbours"] = [
             {"id": unit.id, "label": unit.label, "score": unit.score, "text": unit.text} for unit in decision.neighbours

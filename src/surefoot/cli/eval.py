@@ -68,8 +68,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
     """
     require_extra("Evaluating", "eval", "math_verify", "jinja2")
     options.check_concurrency(given["concurrency"])
-    if ctx.meta.get(options.MODELS):
-        notify("Warning: the settings under [models] are for `serve`, and are not used here.")
+    given |= _as_served(ctx, given["model"])
     named, experiments = options.split(given["named"]), options.split(given["experiment"])
     preset = check_choice(given["preset"]).replace(OFF, BASE)
     if not (named or experiments) or ctx.get_parameter_source("preset") is click.core.ParameterSource.COMMANDLINE:
@@ -104,3 +103,14 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
         raise SurefootError(
             f"{failed} rollout{'s' * (failed != 1)} failed, for the reasons above. The same command tries again."
         )
+
+
+def _as_served(ctx: click.Context, model: str | None) -> dict[str, Any]:
+    """The model's own table in a named settings file, so that what is measured is what `serve` would do."""
+    tables = {} if ctx.meta.get(options.UNNAMED) else ctx.meta.get(options.MODELS, {})
+    if tables and model is None:
+        raise SurefootError("The settings file has tables under [models]: give --model, so that the right one is used.")
+    own = tables.get(model, {})
+    own = {"risk": None} | own if "preset" in own else own
+    typed = click.core.ParameterSource.COMMANDLINE
+    return {name: value for name, value in own.items() if ctx.get_parameter_source(name) is not typed}

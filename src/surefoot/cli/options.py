@@ -187,7 +187,7 @@ replicas = together(
 steering = together(
     setting(
         "preset",
-        "'default'; 'careful', 'balanced' or 'eager', by risk; 'paper'; or a version such as 'default-1'.",
+        "'default'; 'careful', 'balanced' or 'eager', by risk; or 'paper'.",
         default="default",
         metavar="NAME",
     ),

@@ -35,7 +35,7 @@ from surefoot.study.training import require_libraries
 
 _START_SECONDS = 3600  # the weights may have to be downloaded
 _STOP_SECONDS = 60
-_ON_BY_DEFAULT = ("fork", "text")
+_ON_BY_DEFAULT = ("fork",)
 _PR_SET_PDEATHSIG = 1
 _CORPUS, _POOL, _DETECTOR, _RUN, _LOG = "corpus", "experience.pool", "onsets.detector", "run", "engine.log"
 _ADDRESSES = ("--engine=", "--judge=")

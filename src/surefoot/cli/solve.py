@@ -17,7 +17,7 @@ from surefoot.engines.base import Sampling
 from surefoot.errors import SurefootError
 from surefoot.presets import Steering
 from surefoot.run.reply import Reply, does_not_think
-from surefoot.run.solve import MAX_QUESTION, Request
+from surefoot.run.solve import MAX_QUESTION, Task
 
 
 @click.command("solve")
@@ -39,17 +39,17 @@ def command(ctx: click.Context, /, question: str, compare: bool, as_json: bool, 
         question = sys.stdin.buffer.read(4 * MAX_QUESTION + 4).decode("utf-8-sig", "surrogateescape").strip()
     engine, model = settings.pop("engine"), settings.pop("model")
     steering = Steering.of(**{name: settings.pop(name) for name in options.STEERING})
-    request = Request.of(question, steering, Sampling(**settings))
+    task = Task.of(question, steering, Sampling(**settings))
     screen = None if as_json else Screen(explain)
     replies: list[Reply] = []
 
     async def run() -> None:
-        async with connect(engine, model, window=request.window, notify=notify) as opened:
-            steered = request.steered(opened, screen.steered if screen else None)
+        async with connect(engine, model, window=task.window, notify=notify) as opened:
+            steered = task.steered(opened, screen.steered if screen else None)
             replies.append(steered.reply)
             await steered.finish()
             if compare:
-                unsteered = request.unsteered(opened, steered, screen.unsteered if screen else None)
+                unsteered = task.unsteered(opened, steered, screen.unsteered if screen else None)
                 if screen:
                     screen.start_unsteered(steered.reply)
                 await unsteered.finish()

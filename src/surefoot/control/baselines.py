@@ -5,6 +5,7 @@ from hashlib import blake2b
 
 from surefoot.control.policies import Suppress
 from surefoot.control.protocols import Estimate, Move, Recheck
+from surefoot.text.sentences import Sentence
 
 
 @dataclass(slots=True)
@@ -21,9 +22,9 @@ class SuppressBlindly:
     def __post_init__(self) -> None:
         self._suppress = Suppress(0.5, self.signal, self.cooldown)
 
-    def decide(self, recheck: Recheck, estimate: Estimate, step: int) -> Move:
+    def decide(self, recheck: Recheck, estimate: Estimate, onset: Sentence) -> Move:
         draw = int.from_bytes(blake2b(f"{self.seed} {recheck.earlier}".encode(), digest_size=4).digest()) / 2**32
-        move = self._suppress.decide(recheck, Estimate(float(draw < self.share)), step)
+        move = self._suppress.decide(recheck, Estimate(float(draw < self.share)), onset)
         if move.action == "cooldown":
             return move
         drawn = f"{'drawn' if move.action == 'suppress' else 'not drawn'} at a rate of {self.share:.2f}"
@@ -37,7 +38,7 @@ class EndBlindly:
     closing: str
     replaces: bool = field(default=False, init=False)
 
-    def decide(self, recheck: Recheck, estimate: Estimate, step: int) -> Move:
+    def decide(self, recheck: Recheck, estimate: Estimate, onset: Sentence) -> Move:
         if recheck.answered:
             return Move("end", "this is the first recheck after an answer", self.closing)
         return Move("keep", "no answer has been stated")
@@ -48,5 +49,5 @@ class Observe:
 
     replaces = False
 
-    def decide(self, recheck: Recheck, estimate: Estimate, step: int) -> Move:
+    def decide(self, recheck: Recheck, estimate: Estimate, onset: Sentence) -> Move:
         return Move("keep", "this method does not act on rechecks")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from surefoot.control.events import Conclusion, Decision, Event, Failure, Outcome, Probe, Question, Steer, Text
 from surefoot.control.judge import Judge, Judging, Verdict
-from surefoot.control.probing import Prober
 from surefoot.control.protocols import Detector, Estimator, Exit, ExitRule, Policy
 from surefoot.errors import SurefootError
 from surefoot.text.sentences import Sentences
@@ -43,12 +42,14 @@ class BaseController:
         can_cut: bool = True,
         defer: bool = False,
         rule: ExitRule | None = None,
-        prober: Prober | None = None,
+        probes: bool = False,
     ) -> None:
+        """`probes` is whether the driver answers a Probe. In shadow it is asked even when the thought is over."""
         self._replaces = policy.replaces or rule is not None
         if self._replaces and not can_cut:
             raise SurefootError("This preset replaces text, which needs a driver that can cut the output.")
-        self._judge: Judge | None = Judge(detector, estimator, policy, rule, prober)
+        self._judge: Judge | None = Judge(detector, estimator, policy, rule)
+        self._probes = probes
         self._shadow, self._strict, self._can_cut, self._defer = shadow, strict, can_cut, defer
         self._has_rule = rule is not None
         self._unseen = False  # the unfinished sentence has grown since the rule saw it
@@ -174,7 +175,7 @@ class BaseController:
         try:
             while True:
                 work = judging.throw(result.error) if isinstance(result, _Raised) else judging.send(result)
-                if isinstance(work, Probe) and (self._shadow or self._too_late()):
+                if isinstance(work, Probe) and not (self._probes and (self._shadow or not self._too_late())):
                     result = None
                     continue
                 if isinstance(work, Probe) or self._defer:

@@ -39,8 +39,17 @@ class Neighbour:
 
 
 @dataclass(frozen=True, slots=True)
+class TrialAnswer:
+    """What the model gave as its answer on a side branch."""
+
+    answer: str
+    confidence: float | None
+    """None if the engine gave no log-probabilities."""
+
+
+@dataclass(frozen=True, slots=True)
 class Decision:
-    """What the policy makes of one onset sentence. It never depends on how the text was chunked."""
+    """What the policy makes of one onset sentence. Without probes, it never depends on how the text was chunked."""
 
     start: int
     end: int
@@ -57,6 +66,8 @@ class Decision:
     reason: str
     familiar: bool = False
     """Whether the pool knows enough of such text for the estimate to be acted on."""
+    trial: TrialAnswer | None = None
+    """If a probe was made at the end of this sentence."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +103,7 @@ class Question:
 class Probe:
     """A side branch for the driver to generate: the first `keep` characters of the output, then `text`.
 
-    Reply with a Probed, or with None if it can't be done. Only a Controller with an exit rule or a prober asks.
+    Reply with a Probed, or with None if it can't be done. Only a driver that says it can probe is asked.
     """
 
     keep: int

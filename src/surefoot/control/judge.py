@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from surefoot.control.events import Candidate, Decision
-from surefoot.control.probing import Prober
 from surefoot.control.protocols import (
     CONTEXT,
+    Deciding,
     Detector,
     Estimate,
     Estimator,
@@ -39,15 +39,12 @@ Judging = Generator[Work, Any, Verdict | None]
 
 
 class Judge:
-    def __init__(
-        self, detector: Detector, estimator: Estimator, policy: Policy, rule: ExitRule | None, prober: Prober | None
-    ) -> None:
+    def __init__(self, detector: Detector, estimator: Estimator, policy: Policy, rule: ExitRule | None) -> None:
         self._reader = detector.reader()
         self._slow_reader = detector.slow
         self._estimator = estimator
         self._policy = policy
         self._rule = rule
-        self._prober = prober
         self.ended = False
         self._before = ""
         self._position = 0
@@ -69,16 +66,17 @@ class Judge:
             if reading.onset:
                 recheck, estimate, move = opened or (yield from self._weigh(sentence, reading))
                 if opened and move.action == "cooldown":  # which may have run out since its first sentence
-                    move = self._decide(sentence, recheck, estimate)
+                    move = yield from self._decide(sentence, recheck, estimate)
                 decision = Decision(
                     *(sentence.start, sentence.end, sentence.text, self._rechecks - 1, reading.score),
                     *(estimate.p_unnecessary, estimate.vote, estimate.neighbours, move.action, move.reason),
                     familiar=not estimate.doubt,
+                    trial=move.trial,
                 )
                 if move.action in ("suppress", "end"):
                     write = move
                 else:
-                    self._open = recheck, estimate, move
+                    self._open = recheck, estimate, replace(move, trial=None)
         self._before = f"{self._before}{sentence.text} "[-CONTEXT:]
         self._position += len(sentence.text) + 1
         if self._rule and not (write or self.ended):
@@ -104,25 +102,19 @@ class Judge:
         )
         self._rechecks += 1
         self._since_answer += self._answered
-        prober = self._prober
-        if prober and sentence.whole and not (self._answered or self.ended) and prober.wonders(reading):
-            supposed = replace(recheck, answered=True)
-            estimate = yield from self._estimate(supposed)
-            if (yield from prober.finds_answer(sentence.end, estimate)):
-                move = self._decide(sentence, supposed, estimate)
-                return supposed, estimate, replace(move, reason=f"a probe finds that {move.reason}")
         estimate = yield from self._estimate(recheck)
-        return recheck, estimate, self._decide(sentence, recheck, estimate)
+        return recheck, estimate, (yield from self._decide(sentence, recheck, estimate))
 
     def _estimate(self, recheck: Recheck) -> Generator[Work, Any, Estimate]:
         look_up = partial(self._estimator.estimate, recheck)
         return ((yield look_up) or _PASSED_OVER) if self._estimator.slow else look_up()
 
-    def _decide(self, sentence: Sentence, recheck: Recheck, estimate: Estimate) -> Move:
+    def _decide(self, sentence: Sentence, recheck: Recheck, estimate: Estimate) -> Deciding:
         if self.ended:
             return Move("after_end", "the thought would have been ended before this")
         if not sentence.whole:
             return Move("abstain", "the sentence stops inside a formula or code, or has no end")
-        move = self._policy.decide(recheck, estimate, sentence.step)
+        decided = self._policy.decide(recheck, estimate, sentence)
+        move = decided if isinstance(decided, Move) else (yield from decided)
         self.ended = move.action == "end"
         return move

@@ -1,8 +1,19 @@
 """When to suppress a recheck, and when to end the thought."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from surefoot.control.protocols import Estimate, Move, Recheck
+from surefoot.control.events import Action, Probed
+from surefoot.control.probing import answer_probe, trial_answer
+from surefoot.control.protocols import Deciding, Estimate, Move, Recheck
+from surefoot.control.request import Request
+from surefoot.control.scope import why_open
+from surefoot.text.asks import has_more_to_do
+from surefoot.text.sentences import Sentence
+
+CLOSING = "That is already settled, so I will give the final answer now."
+SURE = 0.99
+"""The confidence above which a trial answer is the model's consent to an ending."""
 
 
 @dataclass(slots=True)
@@ -12,43 +23,70 @@ class Suppress:
     tau: float
     signal: str
     cooldown: int
-    most: int | None = None
     replaces: bool = field(default=False, init=False)
-    _signals: int = field(default=0, init=False)
     _rest_until: int = field(default=0, init=False)
 
-    def decide(self, recheck: Recheck, estimate: Estimate, step: int) -> Move:
-        p = estimate.p_unnecessary
+    def decide(self, recheck: Recheck, estimate: Estimate, onset: Sentence) -> Move:
+        p, step = estimate.p_unnecessary, onset.step
         if step < self._rest_until:
             return Move("cooldown", f"within {self.cooldown} steps of the last signal")
         if estimate.doubt or p is None:
             return Move("abstain", estimate.doubt or "no estimate")
         if p <= self.tau:
             return Move("keep", f"checks like this can matter: {p:.2f} is not above τ = {self.tau:g}")
-        if self._signals == self.most:
-            return Move("keep", "probably unnecessary, but this thought has had its share of signals")
-        self._signals += 1
         self._rest_until = step + self.cooldown
         return Move(
             "suppress", f"checks like this seldom find anything: {p:.2f} is above τ = {self.tau:g}", self.signal
         )
 
 
-@dataclass(slots=True)
-class EndWhenAnswered:
-    """End the thought at a safe recheck after a candidate answer, and leave all others to `otherwise`.
+@dataclass(kw_only=True)
+class EndWhenSure:
+    """End the thought where the request, the text and the model all allow it. It never writes a signal."""
 
-    The cooldown does not hold an ending back: a model that ignores the signal is who the ending is for.
-    """
-
+    request: Request
     tau: float
-    closing: str
-    otherwise: Suppress
+    tau_alone: float
+    """What the estimate must pass, after a stated answer, where the model can't be asked."""
+    needs_answer: bool
+    """Whether a probe, too, must wait for a stated answer. A pool bounds the risk of no other ending."""
+    probes_left: float
     replaces: bool = field(default=False, init=False)
+    _unsure: bool = field(default=False, init=False)
 
-    def decide(self, recheck: Recheck, estimate: Estimate, step: int) -> Move:
+    @cached_property
+    def _open(self) -> str | None:
+        return why_open(self.request)
+
+    def decide(self, recheck: Recheck, estimate: Estimate, onset: Sentence) -> Deciding:
         p = estimate.p_unnecessary
-        if recheck.answered and not estimate.doubt and p is not None and p > self.tau:
-            reason = f"an answer is stated, and checks like this seldom find anything: {p:.2f} is above {self.tau:g}"
-            return Move("end", reason, self.closing)
-        return self.otherwise.decide(recheck, estimate, step)
+        if not self._open and has_more_to_do(f"{recheck.before}{recheck.onset}"):
+            self._open = "the thought speaks of more to do than to find a value"
+        if self._open or estimate.doubt or p is None:
+            return Move("abstain", self._open or estimate.doubt or "no estimate")
+        if p <= self.tau:
+            return Move("keep", f"checks like this can matter: {p:.2f} is not above τ = {self.tau:g}")
+        if self.needs_answer and not recheck.answered:
+            return Move("keep", "no answer has been stated")
+        probed: Probed | None = (yield answer_probe(onset.end)) if self.probes_left > 0 else None
+        trial = None if probed is None else trial_answer(probed)
+        if trial is None or trial.confidence is None:
+            self.probes_left = 0 if trial else self.probes_left  # the next would fare no better
+            action, reason = self._by_text(recheck, p)
+        else:
+            self.probes_left -= 1
+            self._unsure = trial.confidence <= SURE
+            action, reason = "end", f"checks like this seldom find anything ({p:.2f}), and the model is sure"
+            if self._unsure:
+                action, reason = "keep", f"probably unnecessary ({p:.2f}), but the model is not sure"
+            reason += f" of its answer ({trial.confidence:.3f})"
+        return Move(action, reason, CLOSING if action == "end" else "", trial=trial)
+
+    def _by_text(self, recheck: Recheck, p: float) -> tuple[Action, str]:
+        if self._unsure:
+            return "keep", "the model was not sure of its answer, and can't be asked again"
+        if not recheck.answered:
+            return "keep", "there is no probe, and no answer has been stated"
+        if p <= self.tau_alone:
+            return "keep", f"with no probe, {p:.3f} is too little: it is not above {self.tau_alone:g}"
+        return "end", f"an answer is stated, and such checks hardly ever matter: {p:.3f} is above {self.tau_alone:g}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from surefoot.control.events import Action, Neighbour, Probe
+from surefoot.control.events import Action, Neighbour, Probe, TrialAnswer
 from surefoot.text.sentences import Sentence
 
 CONTEXT = 1200
@@ -16,8 +16,6 @@ class Reading(NamedTuple):
     onset: bool
     candidate: Sentence | None = None
     """This sentence or an earlier one, the first time that the thought is known to have stated an answer."""
-    answered: float = 0.0
-    """At an onset with no candidate before it, the chance that an answer has been stated all the same."""
 
 
 class Reader(Protocol):
@@ -72,6 +70,12 @@ class Move:
     """What to write for `suppress` or `end`. For `end` the Controller adds the model's closing marker."""
     replace: bool = False
     """Write it in place of the onset sentence, not after it."""
+    trial: TrialAnswer | None = None
+
+
+Work = Callable[[], object] | Probe
+"""What a Controller can't do at once. It is yielded, and its result is sent back."""
+Deciding = Generator[Work, Any, Move]
 
 
 class Policy(Protocol):
@@ -80,11 +84,8 @@ class Policy(Protocol):
     replaces: bool
     """Whether it may replace an onset, so that each sentence must be held back until it is judged."""
 
-    def decide(self, recheck: Recheck, estimate: Estimate, step: int) -> Move: ...
-
-
-Work = Callable[[], object] | Probe
-"""What a Controller can't do at once. It is yielded, and its result is sent back."""
+    def decide(self, recheck: Recheck, estimate: Estimate, onset: Sentence) -> Move | Deciding:
+        """One that needs a probe is a generator."""
 
 
 @dataclass(frozen=True, slots=True)

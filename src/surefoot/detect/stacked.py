@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from surefoot.detect.encoder import Encoder
 
 VERSION = 2
-"""That of a detector with an encoder. One without is written as version 1, which every release reads."""
 FLOOR = -4.5
 """A sentence whose wording scores below this for a cue is not an onset, or not an answer, whatever its context."""
 HEADS = ("onset", "answered")
@@ -102,7 +101,7 @@ class StackedDetector:
         if self.encoder:
             header["encoder"], weights = self.encoder.pack()
             arrays |= weights
-        archive.write(path, "detector", VERSION if self.encoder else 1, header, arrays)
+        archive.write(path, "detector", VERSION, header, arrays)
 
     @classmethod
     def load(cls, path: Path) -> "StackedDetector":
@@ -137,7 +136,7 @@ class _Reader:
     def read(self, sentence: Sentence) -> Reading:
         text = features.normalise(sentence)
         cues = self._cues.score(features.wording(text))
-        context, score, candidate, answered = self._context, 0.0, None, 0.0
+        context, score, candidate = self._context, 0.0, None
         encoder, possible = self._detector.encoder, may_be_onset(cues)
         if encoder or possible:
             described = context.describe(sentence, cues)
@@ -159,4 +158,4 @@ class _Reader:
                 candidate = sentence
             self._seeking = candidate is None
         context.add(sentence, cues)
-        return Reading(score, onset, candidate, answered)
+        return Reading(score, onset, candidate)

@@ -21,7 +21,7 @@ from surefoot.evaluate.store import Store, open_store
 from surefoot.experience.estimators import Vote
 from surefoot.experience.holdout import Holdout
 from surefoot.grading.grader import Grader
-from surefoot.presets import Steering
+from surefoot.presets import POOL, FilePath, Steering
 from surefoot.records.runs import BASE
 from surefoot.run.tasks import together
 
@@ -74,7 +74,8 @@ async def evaluate(plan: Plan, progress: Progress) -> int:
                 setup = replace(setup, banned=await fleet.nowait_tokens(engines[0]))
             elif method.kind.startswith("deer"):
                 await fleet.require_logprobs(engines[0], method.kind)
-        methods = {method.name: method.describe(setup.sampling.max_tokens) for method in plan.methods}
+        pool = digest_of(plan.pool or POOL)
+        methods = {method.name: method.describe(setup.sampling.max_tokens, pool) for method in plan.methods}
         settings = await _settings(plan, setup, engines)
         store.admit(settings, methods, plan.benchmarks, _notes(plan))
 
@@ -108,7 +109,7 @@ async def _settings(plan: Plan, setup: Setup, engines: Sequence[Engine]) -> dict
     }
 
 
-def digest_of(path: str) -> str:
+def digest_of(path: FilePath) -> str:
     with Path(path).expanduser().open("rb") as file:
         return file_digest(file, "sha256").hexdigest()[:16]
 

@@ -7,14 +7,15 @@ from typing import Any
 
 from surefoot.control import exits
 from surefoot.control.baselines import EndBlindly, Observe, SuppressBlindly
+from surefoot.control.policies import CLOSING
 from surefoot.control.protocols import Policy
 from surefoot.detect.features import plainly_answers
 from surefoot.errors import SurefootError
-from surefoot.presets import DEFAULT, ONWARD, PRESETS, SIGNAL, Preset, Steering, check_risk
+from surefoot.presets import PRESETS, SIGNAL, Preset, Steering, check_risk
 from surefoot.records.runs import BASE
 
-SIGNALS = {"strong": SIGNAL, "weak": "I am not going to do that just now.", "onward": ONWARD}
-"""The weak one neither says that the result stands nor points forward."""
+SIGNALS = {"strong": SIGNAL, "weak": "I am not going to do that just now.", "onward": "Yes, that holds.\n\nSo,"}
+"""The weak one neither says that the result stands nor points forward. `onward` also starts the next step."""
 
 NOWAIT_WORDS = (
     *("wait", "alternatively", "hmm", "but", "however", "alternative", "another", "check", "double-check"),
@@ -31,11 +32,8 @@ _SIGNALLING = {"signal": "strong", "cooldown": 3}
 
 
 def _of_preset(preset: Preset) -> dict[str, Any]:
-    signal = next(name for name, text in SIGNALS.items() if text == preset.signal)
-    own = {"tau": preset.tau, "signal": signal, "cooldown": preset.cooldown}
-    return (
-        own | ({"risk": None} if preset.takes_risk else {}) | ({"probes": preset.doubts.most} if preset.doubts else {})
-    )
+    own = _SIGNALLING if preset.signal else {"probes": None}  # no limit
+    return {"tau": preset.tau} | own | ({"risk": None} if preset.takes_risk else {})
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -43,7 +41,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "full-suppress": _SIGNALLING,
     "ftm": {},
     "ftm-selective": {},
-    **{name: _of_preset(preset) for name, preset in (PRESETS | {"default": PRESETS[DEFAULT]}).items()},
+    **{name: _of_preset(preset) for name, preset in PRESETS.items()},
     "always-end": {},
     "deer": {"threshold": 0.95, "share": 0.9},
     "deer-qwen3": {"threshold": 0.95, "share": 0.8},
@@ -86,24 +84,24 @@ class Method:
 
     @property
     def preset(self) -> Preset | None:
-        return PRESETS.get(DEFAULT if self.kind == "default" else self.kind)
+        return PRESETS.get(self.kind)
 
     @property
     def files(self) -> str:
-        """The preset whose detector and pool it uses. Those of `paper` never change."""
+        """The preset whose estimates go into its record."""
         return self.preset.name if self.preset else "paper"
 
     @property
     def needs_rate(self) -> bool:
         return self.kind == "random" and self.parameters["rate"] is None
 
-    def describe(self, cap: int) -> dict[str, Any]:
-        """All that sets it apart, for the run's record."""
+    def describe(self, cap: int, pool: str) -> dict[str, Any]:
+        """All that sets it apart, for the run's record. `pool` is the digest of the one in use."""
         described = {"kind": self.kind, **self.parameters}
-        if self.preset:
-            described["preset"] = self.preset.name
         if "signal" in described:
             described["signal_text"] = SIGNALS[described["signal"]]
+        if self.preset:
+            described |= {"preset": self.preset.name, "pool": pool, "signal": described.get("signal")}
         if self.kind == "budget":
             described["tokens"] = self._budget(cap)
         return described
@@ -113,8 +111,10 @@ class Method:
         given, preset = self.parameters, self.preset
         if preset is None:
             return None
-        doubts = preset.doubts and replace(preset.doubts, most=given["probes"])
-        preset = replace(preset, signal=SIGNALS[given["signal"]], cooldown=given["cooldown"], doubts=doubts)
+        if preset.signal:
+            preset = replace(preset, signal=SIGNALS[given["signal"]], cooldown=given["cooldown"])
+        elif given["probes"] is not None:
+            preset = replace(preset, most_probes=given["probes"])
         return replace(files, preset=preset, tau=given["tau"], risk=given.get("risk", preset.risk))
 
     def baseline(self, seed: int) -> Policy:
@@ -122,7 +122,7 @@ class Method:
         given = self.parameters
         if "signal" in given:
             return SuppressBlindly(given.get("rate", 1.0), seed, SIGNALS[given["signal"]], given["cooldown"])
-        return EndBlindly(PRESETS["default-1"].closing) if self.kind == "always-end" else Observe()
+        return EndBlindly(CLOSING) if self.kind == "always-end" else Observe()
 
     def rule(self, cap: int, length: Callable[[], int], same: Callable[[str, str], bool]) -> exits.Rule | None:
         given = self.parameters

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from zlib import crc32
 
 from surefoot.control.controller import NO_RECHECK, BaseController
-from surefoot.control.events import Decision, Event, Text
+from surefoot.control.events import Decision, Event, Text, TrialAnswer
+from surefoot.control.request import Request
 from surefoot.engines.base import Messages, Sampling
 from surefoot.evaluate.branches import Branch, Branches
 from surefoot.evaluate.methods import Method
@@ -86,11 +87,11 @@ async def roll_out(setup: Setup, sample: Sample, method: Method, branches: Branc
     sampling = replace(setup.sampling, seed=seed, banned=setup.banned if method.kind == "nowait" else ())
     rule = method.rule(sampling.max_tokens, lambda: layout.ledger.kept + layout.ledger.injected, setup.grader.same)
     estimator, own = sample.steering.preset.estimator(sample.steering.pool), method.steering(sample.steering)
-    prober = own.prober() if own else None
 
     def controller(prompt: str) -> BaseController:
-        parts = sample.steering.detector, estimator, own.policy() if own else method.baseline(seed)
-        return BaseController(*parts, opened=left_open(prompt), strict=True, defer=True, rule=rule, prober=prober)
+        request = Request.of(setup.messages(problem.problem), prompt=prompt)
+        parts = sample.steering.detector, estimator, own.policy(request) if own else method.baseline(seed)
+        return BaseController(*parts, opened=left_open(prompt), strict=True, defer=True, rule=rule, probes=True)
 
     branch = Branch(branches, "" if setup.fork else method.name)
     run = Run(branch, [], controller, sampling, listener=layout.hear)
@@ -116,10 +117,14 @@ async def roll_out(setup: Setup, sample: Sample, method: Method, branches: Branc
         retries=sample.retries,
         warnings=list(dict.fromkeys(reply.warnings)),
         marks=[_mark(decision, outcomes.get(id(decision))) for decision in reply.decisions],
-        probes=[(trial.at, trial.text, trial.finding) for each in (rule, prober) if each for trial in each.trials],
+        probes=list(rule.trials) if rule else [_probe(each.end, each.trial) for each in reply.decisions if each.trial],
         injected=layout.injected,
         text=reply.text,
     )
+
+
+def _probe(at: int, trial: TrialAnswer) -> tuple[int, str, str]:
+    return at, trial.answer, "no confidence" if trial.confidence is None else f"confidence {trial.confidence:.3f}"
 
 
 def _mark(decision: Decision, outcome: str | None) -> Mark:

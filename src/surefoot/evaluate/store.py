@@ -42,7 +42,8 @@ class Store:
                 atomic.write(self.folder.problems_file, b"")
         self._compare(manifest.settings, settings, "")
         for name, described in methods.items():
-            self._compare(manifest.methods.setdefault(name, described), described, f"{name}'s ")
+            known = {"pool": manifest.settings.get("pool")}  # where the first release recorded a user's own
+            self._compare(known | manifest.methods.setdefault(name, described), described, f"{name}'s ")
         for chosen in sets:
             benchmark = manifest.benchmarks.setdefault(chosen.name, Benchmark(chosen.digest, chosen.size))
             if benchmark.digest != chosen.digest:
@@ -53,8 +54,8 @@ class Store:
         manifest.notes = list(dict.fromkeys(manifest.notes + notes))
         self.folder.save(manifest)
         self.manifest = manifest
-        known = self.folder.problems(repair=True)
-        new = [problem for each in sets for problem in each.problems if (problem.benchmark, problem.id) not in known]
+        stored = self.folder.problems(repair=True)
+        new = [problem for each in sets for problem in each.problems if (problem.benchmark, problem.id) not in stored]
         journal.append(self.folder.problems_file, *new)
 
     def add(self, rollout: Rollout) -> None:
@@ -91,10 +92,10 @@ def require_same(old: dict[str, Any], new: dict[str, Any], lead: str, whose: str
 
 
 @contextmanager
-def locked(path: Path, rival: str, mode: int = 0o700) -> Iterator[None]:
+def locked(path: Path, rival: str) -> Iterator[None]:
     """Make a folder, and keep other writers out of it."""
     try:
-        path.mkdir(mode, parents=True, exist_ok=True)
+        path.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise SurefootError(f"Can't write to {path}: {error.strerror}.") from error
     with holding(path / ".surefoot.lock", path, rival):

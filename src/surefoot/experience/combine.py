@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 
 from surefoot.errors import SurefootError
 from surefoot.experience.table import FIELDS, Bags, Table
+from surefoot.experience.units import PRINT_BITS
+from surefoot.text.terms import LEFT_OUT
+
+_WINDOW = ("before", "onset", "after")
 
 
 def joined(tables: Sequence[Table]) -> Table:
@@ -35,7 +39,7 @@ def joined(tables: Sequence[Table]) -> Table:
 def contents(table: Table) -> NDArray[np.uint64]:
     """A hash for each unit, of the terms in its window."""
     digests = [blake2b(digest_size=8) for _ in range(len(table))]
-    for field in ("before", "onset", "after"):
+    for field in _WINDOW:
         bags, at = table.bags[field], 0
         entries = table.vocabulary[bags.terms].astype("<u8") << np.uint64(8) | bags.counts
         for digest, length in zip(digests, bags.lengths.tolist(), strict=True):
@@ -45,8 +49,23 @@ def contents(table: Table) -> NDArray[np.uint64]:
 
 
 def distinct(table: Table) -> tuple[Table, int]:
-    """Of units with the same window, the last stays. Also returns how many of the others had another label."""
-    hashes = contents(table)
+    """Of units that are the same recheck, the last stays. Also returns how many of the others had another label.
+
+    They are if they have the same window, or the same id, problem and place. Two windows that have lost their rare
+    terms may only look the same.
+    """
+    keys = [
+        name.encode(errors="replace") + bytes(problem & PRINT_BITS) + bytes(place)
+        for name, problem, place in zip(table.ids, table.problem, table.situation, strict=True)
+    ]
+    hashes, left_out = contents(table).copy(), table.look_up(LEFT_OUT)
+    lossy = np.concatenate(
+        [bags.units()[np.isin(bags.terms, left_out)] for bags in map(table.bags.__getitem__, _WINDOW)]
+    )
+    for number in np.unique(lossy).tolist():
+        hashes[number] ^= np.frombuffer(blake2b(keys[number], digest_size=8).digest(), "<u8")[0]
+    last = {key: number for number, key in enumerate(keys)}
+    hashes = hashes[[last[key] if table.problem[number].any() else number for number, key in enumerate(keys)]]
     _, from_end, group = np.unique(hashes[::-1], return_index=True, return_inverse=True)
     survivor = (len(table) - 1 - from_end)[group[::-1]]
     kept = survivor == np.arange(len(table))

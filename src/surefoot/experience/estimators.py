@@ -1,7 +1,6 @@
 """The ways to ask a pool whether a recheck is unnecessary."""
 
 from surefoot.control.protocols import Estimate, Recheck
-from surefoot.experience.necessity import Necessity
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.text.terms import hashed, terms
 
@@ -30,14 +29,11 @@ class Vote:
 class Regression(Vote):
     """The pool's regression, trusted only on familiar text. The vote comes along as evidence."""
 
-    _fit = "necessity"
-
     def __init__(self, pool: Pool) -> None:
         """This takes a while if the pool has yet to be fitted."""
         super().__init__(pool)
         fits = self._experience.fits
-        self._necessity: Necessity = getattr(fits, self._fit)
-        self._familiarity = fits.familiarity
+        self._necessity, self._familiarity = fits.marked, fits.familiarity
 
     def estimate(self, recheck: Recheck) -> Estimate:
         table, window = self._experience.table, self._window(recheck)
@@ -46,9 +42,3 @@ class Regression(Vote):
         doubt = self._familiarity.doubt(table, hashed(terms(recheck.before[: -table.window])) + window)
         p = self._necessity.p_unnecessary(table, recheck, window)
         return Estimate(p, voted.vote, voted.neighbours, voted.doubt or doubt)
-
-
-class MarkedRegression(Regression):
-    """It also reads the wording that leads up to the onset, and the marks of trouble. Its risk is calibrated."""
-
-    _fit = "marked"

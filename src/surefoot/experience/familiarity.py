@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.experience.table import Table
-from surefoot.text.terms import KIND, QUANTITY, WORD
+from surefoot.text.terms import KIND, LEFT_OUT, QUANTITY, WORD
 
 _TAIL = 0.03  # the share of the pool's own windows that fail each test; whole thoughts, being longer, fail less
 _SMOOTHING = 0.5
@@ -43,7 +43,10 @@ class Familiarity:
 
         quantities = np.bincount(units, counts * (kinds == QUANTITY), size) / np.bincount(units, counts, size).clip(1)
         unit, word = np.divmod(np.unique((units * width + terms)[kinds == WORD]), width)
-        words = np.bincount(unit, minlength=size)
+        left_out = table.vocabulary[terms] == LEFT_OUT[WORD]  # words that a new thought would not find either
+        problems[table.look_up(LEFT_OUT)] = 1
+        words = np.bincount(unit, table.vocabulary[word] != LEFT_OUT[WORD], size)
+        words += np.bincount(units, counts * left_out, size)
         # Less one, since a new thought can't count on its own problem being in the pool.
         usual = np.bincount(unit, np.log1p((problems[word] - 1) / _SMOOTHING), size)[words > 0] / words[words > 0]
         floors = [np.quantile(values, _TAIL) if len(values) else 0.0 for values in (usual, quantities)]

@@ -4,18 +4,14 @@ from functools import cached_property
 from typing import Any
 
 from surefoot.experience.familiarity import Familiarity
-from surefoot.experience.necessity import MARKED, PLAIN, Necessity
+from surefoot.experience.necessity import FIELDS, Necessity
 from surefoot.experience.risk import Risks
 from surefoot.experience.table import Table
 from surefoot.records.archive import Arrays, require
 
-NAME = "necessity-2"
-_STORED = {"necessity-1": ("necessity", "familiarity"), NAME: ("necessity", "marked", "familiarity")}
-"""What a file holds, by the name in its header. Any other cache is ignored, and fitted again."""
-
-
-def _kept(fit: str, part: str) -> bool:
-    return part != "fields" and (part != "held_out" or fit == "marked")
+NAME = "necessity-3"
+_READABLE = ("necessity-2", NAME)
+"""Names in a file's header. Any other cache is ignored, and fitted again."""
 
 
 class Fits:
@@ -23,12 +19,8 @@ class Fits:
         self._table = table
 
     @cached_property
-    def necessity(self) -> Necessity:
-        return Necessity.fit(self._table, PLAIN)
-
-    @cached_property
     def marked(self) -> Necessity:
-        return Necessity.fit(self._table, MARKED)
+        return Necessity.fit(self._table)
 
     @cached_property
     def familiarity(self) -> Familiarity:
@@ -39,20 +31,20 @@ class Fits:
         return Risks.of(self._table, self.marked.held_out)
 
     def pack(self) -> Arrays:
-        fits = ((name, vars(getattr(self, name))) for name in _STORED[NAME])
-        return {f"{name}.{part}": array for name, parts in fits for part, array in parts.items() if _kept(name, part)}
+        fits = {"marked": self.marked, "familiarity": self.familiarity}
+        return {f"{name}.{part}": array for name, fit in fits.items() for part, array in vars(fit).items()}
 
     @classmethod
     def unpack(cls, table: Table, cache: Any, arrays: Arrays) -> "Fits":
         fits, width = cls(table), len(table.vocabulary)
-        for name in _STORED.get(cache, ()):
-            own = {key.partition(".")[2]: array for key, array in arrays.items() if key.startswith(f"{name}.")}
-            if name == "familiarity":
-                fits.familiarity = Familiarity(**own)
-                require(own["problems"].shape == (width,) and own["floors"].shape == (2,))
-                continue
-            fields = MARKED if name == "marked" else PLAIN
-            setattr(fits, name, Necessity(fields, **own))
-            require(own["idf"].shape == own["coefficients"].shape == (len(fields), width) and own["rest"].shape == (5,))
-            require(fields is PLAIN or own["held_out"].shape == (len(table),))
+
+        def stored(name: str) -> Arrays:
+            return {key.partition(".")[2]: array for key, array in arrays.items() if key.startswith(f"{name}.")}
+
+        if cache in _READABLE:
+            fits.marked = marked = Necessity(**stored("marked"))
+            fits.familiarity = familiarity = Familiarity(**stored("familiarity"))
+            require(marked.idf.shape == marked.coefficients.shape == (len(FIELDS), width))
+            require(marked.rest.shape == (5,) and marked.held_out.shape == (len(table),))
+            require(familiarity.problems.shape == (width,) and familiarity.floors.shape == (2,))
         return fits

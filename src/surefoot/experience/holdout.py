@@ -7,9 +7,9 @@ import numpy as np
 from surefoot.errors import SurefootError
 from surefoot.experience.fits import Fits
 from surefoot.experience.pool import Pool, experience_of
-from surefoot.experience.units import fingerprint
+from surefoot.experience.units import PRINT_BITS, fingerprint
 
-_ALIKE = 0.5  # the share of two fingerprints that must agree
+_ALIKE = 0.53  # the share of two fingerprints that must agree: a half, and of the rest what does so by chance
 _FOLDS = 5
 
 
@@ -27,7 +27,9 @@ class Holdout:
 
     def without(self, problem: str, refit: bool) -> tuple[Pool, int]:
         """The pool, and how many units are left out of it."""
-        groups = np.flatnonzero(((self._prints == fingerprint(problem)).mean(axis=1) >= _ALIKE) & self._named)
+        groups = np.flatnonzero(
+            (((self._prints ^ fingerprint(problem)) & PRINT_BITS == 0).mean(axis=1) >= _ALIKE) & self._named
+        )
         if not len(groups):
             return self._pool, 0
         table, experience = self._whole.table, copy.copy(self._whole)

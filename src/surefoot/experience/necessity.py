@@ -1,7 +1,7 @@
 """A regression fitted to a pool: the chance that a recheck is unnecessary, from its wording and its situation."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,10 @@ from surefoot.experience import logistic
 from surefoot.experience.marks import marks, tail
 from surefoot.experience.table import PRIOR, Table
 from surefoot.experience.units import situation
-from surefoot.text.terms import phrases
+from surefoot.text.terms import LEFT_OUT, phrases
 
-Fields = dict[str, float]
+FIELDS = {"phrases": 1.0, "before": 0.5, "tail": 0.7, "marks": 0.15}
 """The length of each field's tf-idf vector. The marks' is a factor on the logarithms of their counts."""
-PLAIN: Fields = {"phrases": 1.0, "before": 0.7}
-MARKED: Fields = {"phrases": 1.0, "before": 0.5, "tail": 0.7, "marks": 0.15}
 
 _READERS = {"phrases": lambda recheck: phrases(recheck.onset), "tail": tail, "marks": marks}
 _FOLDS = 5
@@ -27,18 +25,17 @@ _PRIOR_LOGIT = math.log(PRIOR / (1 - PRIOR))
 
 @dataclass(frozen=True)
 class Necessity:
-    fields: Fields
     idf: NDArray[Any]
     """A row for each field, a column for each term of the vocabulary. 0 for a term too rare to learn from."""
     coefficients: NDArray[Any]
     rest: NDArray[Any]
     """Coefficients of the situation, then the intercept."""
-    held_out: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.float32))
+    held_out: NDArray[Any]
     """Each unit's estimate by a fit that saw nothing of its problem."""
 
     def p_unnecessary(self, table: Table, recheck: Recheck, before: list[int]) -> float:
         logit = float(_situations(np.array([situation(recheck)]))[0] @ self.rest)
-        for (name, length), idf, coefficients in zip(self.fields.items(), self.idf, self.coefficients, strict=True):
+        for (name, length), idf, coefficients in zip(FIELDS.items(), self.idf, self.coefficients, strict=True):
             hashes = before if name == "before" else _READERS[name](recheck)
             if name == "marks":
                 found, counts = np.unique(table.look_up(hashes), return_counts=True)
@@ -49,9 +46,25 @@ class Necessity:
                 logit += length * float(values @ coefficients[found]) / math.sqrt(values @ values + 1e-9)
         return float(logistic.sigmoid(logit))
 
+    def of_units(self, own: Table, table: Table) -> NDArray[Any]:
+        """The same for the units of another table, whose text is gone."""
+        places = own.vocabulary.searchsorted(table.vocabulary).clip(max=len(own.vocabulary) - 1)
+        known = own.vocabulary[places] == table.vocabulary
+        logits = _situations(table.situation) @ self.rest
+        for (name, length), idf, coefficients in zip(FIELDS.items(), self.idf, self.coefficients, strict=True):
+            bags = table.bags[name]
+            units, terms = bags.units(), places[bags.terms]
+            if name == "marks":
+                values = np.log1p(bags.counts.astype(float)) * known[bags.terms]
+            else:
+                values = idf[terms] * known[bags.terms]
+                values = values / np.sqrt(np.bincount(units, values**2, len(table)) + 1e-9)[units]
+            logits += length * np.bincount(units, values * coefficients[terms], len(table))
+        return np.asarray(logistic.sigmoid(logits))
+
     @classmethod
-    def fit(cls, table: Table, fields: Fields) -> "Necessity":
-        matrix, used, idf = _design(table, fields)
+    def fit(cls, table: Table) -> "Necessity":
+        matrix, used, idf = _design(table)
         labels, weights = ~table.necessary, table.weights
 
         # A fit is overconfident on problems that it has not seen, the more so in a small pool. Scaling its logits
@@ -64,7 +77,7 @@ class Necessity:
         fitted[-1] += intercept
         coefficients = fitted[: idf.size].reshape(idf.shape).astype(np.float32)
         held_out = logistic.sigmoid(logits * slope + intercept).astype(np.float32)
-        return cls(fields, idf.astype(np.float32), coefficients, fitted[idf.size :], held_out)
+        return cls(idf.astype(np.float32), coefficients, fitted[idf.size :], held_out)
 
 
 def _held_out(matrix: logistic.Sparse, table: Table) -> NDArray[Any]:
@@ -87,18 +100,19 @@ def _situations(rows: NDArray[Any]) -> NDArray[Any]:
     return described
 
 
-def _design(table: Table, fields: Fields) -> tuple[logistic.Sparse, NDArray[Any], NDArray[Any]]:
+def _design(table: Table) -> tuple[logistic.Sparse, NDArray[Any], NDArray[Any]]:
     """The matrix, which of all the fields' columns it has, and the idf. Most columns would be empty."""
     size, width = len(table), len(table.vocabulary)
-    idf = np.zeros((len(fields), width))
+    idf = np.zeros((len(FIELDS), width))
     parts = []
-    for number, (name, length) in enumerate(fields.items()):
+    for number, (name, length) in enumerate(FIELDS.items()):
         bags = table.bags[name]
         units, terms = bags.units(), bags.terms.astype(np.int64)
         if name == "marks":
             values = length * np.log1p(bags.counts.astype(float))
         else:
             frequency = np.bincount(terms, minlength=width)
+            frequency[table.look_up(LEFT_OUT)] = 0
             idf[number] = np.where(frequency >= 2, np.log(size / np.maximum(frequency, 1)) + 1, 0)
             values = idf[number, terms]
             values = length * values / np.sqrt(np.bincount(units, values**2, size) + 1e-9)[units]

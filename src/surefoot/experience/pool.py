@@ -14,6 +14,7 @@ from surefoot.control.protocols import CONTEXT
 from surefoot.errors import SurefootError
 from surefoot.experience import fits
 from surefoot.experience.bm25 import Index
+from surefoot.experience.privacy import without_text
 from surefoot.experience.table import PRIOR, Table
 from surefoot.experience.units import Unit
 from surefoot.records import archive
@@ -106,11 +107,12 @@ class Pool:
         return len(self._experience.table)
 
     @classmethod
-    def build(cls, units: Iterable[Unit], *, keep_text: bool = True, window: int = WINDOW, credit: str = "") -> "Pool":
+    def build(cls, units: Iterable[Unit], *, keep_text: bool = False, window: int = WINDOW, credit: str = "") -> "Pool":
         """Any class balance will do. `window` is the characters kept on each side of an onset."""
         if not 0 < window <= CONTEXT:
             raise SurefootError(f"A pool's window must be from 1 to {CONTEXT} characters, not {window}.")
-        return cls(Experience(Table.of(limited(units), window, keep_text), "The pool"), credit)
+        table = Table.of(limited(units), window, keep_text)
+        return cls(Experience(table if keep_text else without_text(table), "The pool"), credit)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         experience = self._experience

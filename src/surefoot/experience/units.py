@@ -12,6 +12,8 @@ from surefoot.control.protocols import Recheck
 from surefoot.errors import SurefootError
 
 FINGERPRINT_SIZE = 32
+PRINT_BITS = np.uint16(0xF)
+"""Of each place in a fingerprint, what is compared. It is too little to confirm a guessed pair of words."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

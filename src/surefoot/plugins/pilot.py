@@ -5,10 +5,13 @@ thrown away, and a request that comes back after preemption is steered on from t
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from surefoot.control.controller import BaseController
 from surefoot.control.events import Event, Failure, Steer, Text
+from surefoot.control.request import Request
 from surefoot.plugins.vocabulary import Vocabulary
 from surefoot.presets import Steering
 from surefoot.text.thinking import left_closed, left_open
@@ -29,6 +32,7 @@ class Pilot:
         prompt: Sequence[int],
         *,
         tools: bool | None = None,
+        schema: Mapping[str, Any] | None = None,
         limit: int | None = None,
         stops: Sequence[str] = (),
         log: logging.Logger = _log,
@@ -44,8 +48,9 @@ class Pilot:
         self._proposal: Steer | None = None
         try:
             if not left_closed(tail := vocabulary.tail(prompt)):
-                tools = vocabulary.shows_tools(prompt) if tools is None else tools
-                self._controller = BaseController(*steering.parts(tools), opened=left_open(tail), can_cut=False)
+                request = Request.of(prompt=vocabulary.whole(prompt))
+                request = replace(request, tools=request.tools if tools is None else tools, schema=schema)
+                self._controller = BaseController(*steering.parts(request), opened=left_open(tail), can_cut=False)
         except Exception as error:
             self._fail(f"{type(error).__name__}: {error}")
 

@@ -13,7 +13,7 @@ from surefoot.errors import SurefootError
 from surefoot.plugins.batches import Rows, Slots
 from surefoot.plugins.pilot import Pilot
 from surefoot.plugins.vocabulary import Vocabulary
-from surefoot.presets import OFF, check_choice, every_preset
+from surefoot.presets import DEFAULT, OFF, Steering, check_choice, every_preset, granted
 
 __all__ = ["Surefoot"]
 
@@ -53,7 +53,7 @@ class Surefoot(*_bases()):  # type: ignore[misc]
                 given[name] = given[name] and float(given[name])
             except ValueError as error:
                 raise SurefootError(f"SUREFOOT_{name.upper()} must be a number, not {given[name]!r}.") from error
-        self._preset = given["preset"] or "default"
+        self._preset = given["preset"] or DEFAULT
         self._steerings = every_preset(**given)
         self._vocabulary = Vocabulary(_tokenizer(vllm_config.model_config))
         self._rows = Rows(self._pilot)
@@ -67,16 +67,17 @@ class Surefoot(*_bases()):  # type: ignore[misc]
         except SurefootError as error:
             raise ValueError(f"vllm_xargs.surefoot: {error}") from error
 
-    def _chosen(self, params: Any) -> str | None:
-        preset = _wish(params) or self._preset
-        unsafe = any(getattr(params, name, None) not in (None, []) for name in _UNSAFE)
-        return preset if preset in self._steerings and not unsafe else None
+    def _chosen(self, params: Any) -> Steering | None:
+        if any(getattr(params, name, None) not in (None, []) for name in _UNSAFE):
+            return None
+        return granted(self._steerings.get(self._preset), self._steerings.get(_wish(params) or self._preset))
 
     def _pilot(self, params: Any, prompt: Sequence[int]) -> Pilot | None:
-        if (preset := self._chosen(params)) is None:
+        if (steering := self._chosen(params)) is None:
             return None
+        schema: dict[str, Any] | None = {} if getattr(params, "structured_outputs", None) else None
         stops = params.stop or ()
-        return Pilot(self._steerings[preset], self._vocabulary, prompt, limit=params.max_tokens, stops=stops, log=_log)
+        return Pilot(steering, self._vocabulary, prompt, schema=schema, limit=params.max_tokens, stops=stops, log=_log)
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -102,7 +103,7 @@ def _setting(name: str) -> str | None:
 
 def _wish(params: Any) -> str | None:
     given = (params.extra_args or {}).get("surefoot")
-    return None if given in (None, True) else OFF if given == 0 else str(given).strip().lower()
+    return None if given is None else OFF if given == 0 else str(given).strip().lower()
 
 
 def _tokenizer(model_config: Any) -> Any:

@@ -1,11 +1,8 @@
 """A tokenizer, as a logits processor needs it: quick for one token at a time."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
-# Templates show tools in these ways. A prompt that only talks about them loses the ending, which is the safe mistake.
-_TOOLS = re.compile(r'<tools>|<tool_call>|tool▁call|AVAILABLE_TOOLS|namespace functions|"parameters":')
 _TAIL = 64
 
 
@@ -41,7 +38,7 @@ class Vocabulary:
         return self._ids[text]
 
     def tail(self, prompt: Sequence[int]) -> str:
-        return self._decode([token for token in prompt[-_TAIL:] if token >= 0])
+        return self.whole(prompt[-_TAIL:])
 
-    def shows_tools(self, prompt: Sequence[int]) -> bool:
-        return bool(_TOOLS.search(self._decode([token for token in prompt if token >= 0])))
+    def whole(self, prompt: Sequence[int]) -> str:
+        return self._decode([token for token in prompt if token >= 0])

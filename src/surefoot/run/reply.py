@@ -33,7 +33,7 @@ class Ledger:
 class Reply:
     model: str
     preset: str | None = None
-    """The versioned name, or None if unsteered."""
+    """None if unsteered."""
     text: str = ""
     """The raw output, with markers and injected text. Offsets in decisions index it."""
     thinking: str = ""

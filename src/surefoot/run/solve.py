@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from surefoot.control.controller import BaseController
+from surefoot.control.request import Request
 from surefoot.engines import connect
 from surefoot.engines.base import Engine, Messages, Piece, Sampling
 from surefoot.errors import EngineError, SurefootError
@@ -21,7 +22,7 @@ _DEFAULT_SAMPLING = Sampling()
 
 
 @dataclass(frozen=True)
-class Request:
+class Task:
     """A question and its settings, checked before any model is loaded."""
 
     messages: Messages
@@ -29,7 +30,7 @@ class Request:
     sampling: Sampling
 
     @classmethod
-    def of(cls, question: str | Messages, steering: Steering, sampling: Sampling) -> "Request":
+    def of(cls, question: str | Messages, steering: Steering, sampling: Sampling) -> "Task":
         messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
         if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
             raise SurefootError("The question must be a string, or a list of messages with `role` and `content`.")
@@ -50,7 +51,7 @@ class Request:
     def steered(
         self, engine: Engine, listener: Listener | None = None, prefix: Sequence[Piece] = (), strict: bool = False
     ) -> Run:
-        controller = self._controller(strict=strict, prober=self.steering.prober())
+        controller = self._controller(strict=strict, probes=True)
         run = Run(engine, self.messages, controller, self.sampling, prefix=prefix, listener=listener)
         run.reply.preset = self.steering.preset.name
         return run
@@ -63,7 +64,11 @@ class Request:
         return run
 
     def _controller(self, **options: Any) -> Callable[[str], BaseController]:
-        return lambda prompt: BaseController(*self.steering.parts(), opened=left_open(prompt), defer=True, **options)
+        def controller(prompt: str) -> BaseController:
+            parts = self.steering.parts(Request.of(self.messages, prompt=prompt))
+            return BaseController(*parts, opened=left_open(prompt), defer=True, **options)
+
+        return controller
 
 
 async def asolve(
@@ -87,14 +92,14 @@ async def asolve(
     """
     if inspect.iscoroutinefunction(on_event):
         raise SurefootError("on_event must be a plain function: it is not awaited.")
-    request = Request.of(question, Steering.of(preset, tau, pool, detector, risk), sampling)
+    task = Task.of(question, Steering.of(preset, tau, pool, detector, risk), sampling)
 
     async def on(opened: Engine) -> Reply:
-        run = request.steered(opened, on_event)
+        run = task.steered(opened, on_event)
         try:
             await run.finish()
             if compare:
-                await request.unsteered(opened, run).finish()
+                await task.unsteered(opened, run).finish()
         except EngineError as error:
             error.reply = run.reply
             raise
@@ -104,7 +109,7 @@ async def asolve(
         if model or api_key:
             raise SurefootError("An open engine has its model and key already: pass them to `connect`.")
         return await on(engine)
-    async with connect(engine, model, api_key=api_key, window=request.window) as opened:
+    async with connect(engine, model, api_key=api_key, window=task.window) as opened:
         return await on(opened)
 
 

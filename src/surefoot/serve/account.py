@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from surefoot.control.events import Decision
+from surefoot.control.request import Request
 from surefoot.run.reply import Ledger
 from surefoot.serve.ask import Body
 from surefoot.serve.chunks import Counts
@@ -54,10 +55,15 @@ class Account:
     """The pool and the detector that the operator gave for the model. Empty if the preset learns nothing."""
     upstream: str | None = None
     body: Body = field(default_factory=dict)
-    tools: bool = False
+    request: Request = field(default_factory=Request)
+    threshold: float = 0.0
+    """What an estimate had to pass for the reply to be probed or cut."""
     tokens: Ledger | None = None
     skippable: int = 0
-    """In shadow, an estimate of the tokens that an ending would have saved."""
+    """In shadow, an estimate of the tokens that an ending would have saved, if no probe could be made."""
+    skippable_upper: int = 0
+    acted_upper: bool = False
+    """Those two if every probe were sure."""
     choices: list[Choice] = field(default_factory=list)
     moves: int = 0
     waits: list[float] = field(default_factory=list)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from surefoot.control.request import Request
 from surefoot.errors import SurefootError
 from surefoot.presets import OFF, check_choice
 from surefoot.serve.faults import Fault, Unsteerable
@@ -97,6 +98,8 @@ class Ask:
     tools: bool
     constrained: bool
     """Whether a grammar holds the answer: for a schema, or for a call that must be made."""
+    request: Request
+    """As a policy reads it."""
 
     @property
     def structured(self) -> str | None:
@@ -133,7 +136,8 @@ class Ask:
         if streaming.get("continuous_usage_stats") or (streaming and not stream):
             raise Unsteerable("setting")
         usage = bool(streaming.get("include_usage"))
-        return cls(route, path, query and f"?{query}", body, stream, usage, limits, stops, n, tools, constrained)
+        query, request = query and f"?{query}", Request.of_body(body)
+        return cls(route, path, query, body, stream, usage, limits, stops, n, tools, constrained, request)
 
 
 def _typed(value: Any, kind: type, default: Any) -> Any:

@@ -104,7 +104,8 @@ class Dispatch:
         place = least_loaded(self._places)
         dialect = _able(place[0].dialect, ask)
         ask = ask if dialect.has_choices else replace(ask, n=1)
-        account.preset, account.tools, account.body = steering.preset.name, ask.tools, ask.body
+        account.preset, account.threshold = steering.preset.name, steering.threshold
+        account.request, account.body = ask.request, ask.body
         if settings.shadow:
             account.status = account.reason = "shadow"
             self._headers.popall("Accept-Encoding", None)

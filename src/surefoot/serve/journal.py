@@ -8,17 +8,18 @@ import threading
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError
+from surefoot.records import served
 from surefoot.records.lessons import MOST_WAITING, starts_record
 from surefoot.serve.account import Account
 from surefoot.serve.settings import Settings
 
-RECORD_VERSION = 1
 _WAITING_BYTES = 64 << 20
 _WAITING_LINES = 20_000
 _CLOSE_SECONDS = 5.0
@@ -141,6 +142,7 @@ class Journal:
             seconds=round(account.seconds, 3),
             tokens=account.token_fields(),
             skippable=account.skippable or None,
+            skippable_upper=account.skippable_upper or None,
             decisions=[f"{action}:{status}" for choice in account.choices for action, status in choice.acts()][:64],
             failovers=account.moves or None,
         )
@@ -149,7 +151,7 @@ class Journal:
                 self._record.add(_line(_row(account, index)))
             if self._lessons and account.files and any(decision.familiar for decision, _ in choice.decisions):
                 more = {"answer": "", "files": account.files, "unsteered_share": self._unsteered_share}
-                self._lessons.add(_line(_row(account, index) | more))
+                self._lessons.add(_line(_row(account, index) | more | {"threshold": account.threshold}))
 
     def close(self) -> None:
         for writer in filter(None, (self._record, self._lessons, self._log)):
@@ -163,22 +165,25 @@ def _line(row: dict[str, Any]) -> bytes:
 def _row(account: Account, index: int) -> dict[str, Any]:
     choice = account.choices[index]
     return {
-        "format": "surefoot.record",
-        "version": RECORD_VERSION,
+        "format": served.FORMAT,
+        "version": served.VERSION,
         "id": f"{account.id}-{index}",
         "time": _now(),
         "model": account.model,
         "preset": account.preset,
         "status": account.status,
-        **{name: account.body[name] for name in ("messages", "prompt") if name in account.body},
-        "tools": account.tools,
+        **{name: account.body[name] for name in ("messages", "prompt", "system") if name in account.body},
+        "tools": account.request.tools,
+        "schema": account.request.schema,
+        "effort": account.request.effort,
         "thinking": choice.thinking,
         "answer": choice.answer,
         "finish": choice.finish,
         "injected": choice.injected,
         "decisions": [
-            {name: getattr(decision, name) for name in ("sentence", "p_unnecessary", "familiar", "action")}
+            {name: getattr(decision, name) for name in ("sentence", "p_unnecessary", "familiar", "action", "reason")}
             | {"outcome": status}
+            | ({"trial": asdict(decision.trial)} if decision.trial else {})
             for decision, status in choice.decisions
         ],
         "tokens": account.token_fields(),

@@ -64,5 +64,6 @@ class Metrics:
             group = "steered" if account.status == "watched" else account.status
             sums = {"requests": 1, "tokens": tokens.total, "squares": tokens.total**2, "skippable": account.skippable}
             sums["acted"] = any(status in ("applied", "shadow") for c in account.choices for _, status in c.acts())
+            sums |= {"skippable_upper": account.skippable_upper, "acted_upper": account.acted_upper}
             for name, value in sums.items():
                 self._sums.labels(model, account.preset, group, name).inc(value)

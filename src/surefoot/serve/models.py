@@ -6,7 +6,7 @@ from typing import Any
 
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool
-from surefoot.presets import OFF, Steering, every_preset, stamped
+from surefoot.presets import DEFAULT, Steering, every_preset, granted, stamped
 from surefoot.serve.settings import Settings
 
 Changes = list[tuple[str | None, str | None]]
@@ -30,11 +30,11 @@ class Models:
     def steering(self, names: list[str], wish: str | None) -> Steering | None:
         """For a model that goes by `names`. None if the request or the operator has turned steering off."""
         name = self._configured(names)
-        preset = wish or self._given[name].get("preset") or "default"
-        if preset == OFF:
-            return None
-        steering = self._loaded[name][preset]
-        if self._lessons and steering.preset.calibrated:
+        loaded, own = self._loaded[name], self._given[name].get("preset") or DEFAULT
+        return granted(*(self._with_learned(loaded.get(preset), names) for preset in (own, wish or own)))
+
+    def _with_learned(self, steering: Steering | None, names: list[str]) -> Steering | None:
+        if self._lessons and steering and steering.preset.calibrated:
             for file in self._learned.keys() & map(self._lessons.pool, names):
                 return replace(steering, pool=self._learned[file])
         return steering

@@ -32,7 +32,6 @@ class Style(NamedTuple):
     format: Format
     gap: str
     """The whitespace after the marker, which parsers trim."""
-    sample: str = SAMPLE
 
     def opening(self, prompt: str, thought: str) -> str:
         """What lies between the prompt and a thought that the engine has parsed."""

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from surefoot.control.scope import why_open
 from surefoot.run.reply import Ledger
 from surefoot.run.tasks import together
 from surefoot.serve.account import Account, Choice
@@ -43,7 +44,7 @@ async def relay(job: Job, place: Place, account: Account, keep_text: bool) -> No
         account.upstream = footings[0].replica.link.url
         account.moves = sum(len(footing.failed) for footing in footings)
         if strands:
-            _account_for(strands, account, keep_text)
+            _account_for(job, strands, account, keep_text)
     await _conclude(job, strands, account)
 
 
@@ -53,7 +54,7 @@ async def _run_all(strands: list[Strand]) -> None:
             group.create_task(strand.run())
 
 
-def _account_for(strands: list[Strand], account: Account, keep_text: bool) -> None:
+def _account_for(job: Job, strands: list[Strand], account: Account, keep_text: bool) -> None:
     ledgers = [strand.tally.ledger for strand in strands]
     rereads = [ledger.reread for ledger in ledgers if ledger.reread is not None]
     if all(strand.ending for strand in strands):
@@ -81,15 +82,17 @@ def _account_for(strands: list[Strand], account: Account, keep_text: bool) -> No
     if any(strand.cuts for strand in strands):
         account.status = "steered"
     elif account.status == "watched":
-        account.reason = _why_not(strands, account)
+        account.reason = _why_not(job, strands, account)
 
 
-def _why_not(strands: list[Strand], account: Account) -> str:
+def _why_not(job: Job, strands: list[Strand], account: Account) -> str:
     if any(strand.transcript.failure for strand in strands):
         return "failure"
     if declined := [status for choice in account.choices for _, status in choice.acts()]:
         return declined[-1]
-    return "nothing_to_skip" if any(strand.transcript.thought for strand in strands) else "no_thinking"
+    if not any(strand.transcript.thought for strand in strands):
+        return "no_thinking"
+    return "open_request" if job.steering.preset.calibrated and why_open(account.request) else "nothing_to_skip"
 
 
 async def _conclude(job: Job, strands: list[Strand], account: Account) -> None:

@@ -30,7 +30,9 @@ def summarise(registry: CollectorRegistry) -> list[dict[str, Any]]:
         for name in ("steered", "control", "shadow"):
             entry[name] = {key: int(groups[name][key]) for key in ("requests", "acted", "tokens")}
         shadow = groups["shadow"]
-        entry["estimated_saving"] = shadow["skippable"] / shadow["tokens"] if shadow["tokens"] else None
+        entry["shadow"]["acted_upper"] = int(shadow["acted_upper"])
+        for end in ("", "_upper"):
+            entry[f"estimated_saving{end}"] = shadow[f"skippable{end}"] / shadow["tokens"] if shadow["tokens"] else None
         entry["measured_saving"], entry["interval"] = _measure(groups["steered"], groups["control"])
         entries.append(entry)
     return entries
@@ -61,9 +63,10 @@ def _of_the_steerable(entry: dict[str, Any]) -> str:
     steered, control, shadow = entry["steered"], entry["control"], entry["shadow"]
     if shadow["requests"]:
         return (
-            f"{name}: would have acted on {shadow['acted']:,} of {shadow['requests']:,} requests, and saved about "
-            f"{entry['estimated_saving'] or 0:.0%} of {shadow['tokens']:,} tokens. This is an estimate: --control "
-            "measures it."
+            f"{name}: would have acted on {shadow['acted']:,} to {shadow['acted_upper']:,} of {shadow['requests']:,} "
+            f"requests, and saved {entry['estimated_saving'] or 0:.0%} to {entry['estimated_saving_upper'] or 0:.0%} "
+            f"of {shadow['tokens']:,} tokens. The lower estimate makes no probe, and the upper takes every probe to be "
+            "sure: --control measures it."
         )
     told = f"{name}: steered {steered['acted']:,} of {steered['requests']:,} requests."
     if entry["interval"] is None:

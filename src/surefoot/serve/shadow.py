@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from surefoot.control.controller import BaseController
 from surefoot.control.events import Decision
+from surefoot.control.policies import CLOSING
 from surefoot.presets import Steering
+from surefoot.run.replay import Answerer, always_sure, simulate
 from surefoot.run.reply import Ledger
 from surefoot.serve import chunks
 from surefoot.serve.account import Account, Choice
@@ -16,6 +17,8 @@ from surefoot.serve.faults import Broken
 from surefoot.serve.tally import guess
 from surefoot.serve.transcript import MAX_OUTPUT
 from surefoot.text.thinking import TAGS, left_open
+
+_ACTS = ("suppress", "end")
 
 
 @dataclass(slots=True)
@@ -81,23 +84,33 @@ class Tap:
             self._pieces += bool(thought or content or delta.tool_calls)
 
     def estimate(self, steering: Steering, account: Account) -> None:
-        """Only endings count as a saving, by their share of the text: what a signal saves can't be known from here."""
-        length = dropped = injected = 0
+        """Only endings count as a saving, by their share of the text: what a signal saves can't be known from here.
+
+        Nor can what a probe would find. So the lower estimate makes none, and the upper takes every one to be sure.
+        """
+        length, lower, upper = 0, list[int](), list[int]()
         for _, heard in sorted(self._choices.items()):
             choice = self._split(heard)
-            controller = BaseController(*steering.parts(self._ask.tools), opened=TAGS, shadow=True, strict=True)
-            for event in controller.feed(choice.thinking) + controller.close():
-                if isinstance(event, Decision):
-                    choice.decisions.append((event, "shadow" if event.action in ("suppress", "end") else None))
-                    if event.action == "end" and choice.answer:  # or there is no telling what the answer would cost
-                        dropped += len(choice.thinking) - event.end
-                        injected += guess(steering.preset.closing)
+            decisions = self._decide(choice, steering, None)
+            choice.decisions = [(each, "shadow" if each.action in _ACTS else None) for each in decisions]
+            probes = steering.preset.calibrated and not self._ask.structured
+            hopeful = self._decide(choice, steering, always_sure) if probes else decisions
+            account.acted_upper |= any(each.action in _ACTS for each in hopeful)
+            lower += _dropped(choice, decisions)
+            upper += _dropped(choice, hopeful)
             length += len(choice.thinking) + len(choice.answer) + heard.calls
             account.choices.append(choice)
         counts = self._counts
         streamed = self._pieces if self._lines else sum(guess(c.thinking + c.answer) for c in account.choices)
         account.tokens = Ledger(counts.prompt or 0, counts.generated or streamed, estimated=not counts.generated)
-        account.skippable = max(0, round(account.tokens.kept * dropped / max(length, 1)) - injected)
+        rate = account.tokens.kept / max(length, 1)
+        account.skippable, account.skippable_upper = (
+            max(0, round(rate * sum(dropped)) - guess(CLOSING) * len(dropped)) for dropped in (lower, upper)
+        )
+
+    def _decide(self, choice: Choice, steering: Steering, answerer: Answerer | None) -> list[Decision]:
+        events = simulate(choice.thinking, TAGS, steering.parts(self._ask.request), answerer)
+        return [event for event in events if isinstance(event, Decision)]
 
     def _split(self, heard: _Heard) -> Choice:
         content = heard.content.decode()
@@ -110,3 +123,8 @@ class Tap:
         choice = Choice.of(content, opened)
         choice.finish = heard.finish
         return choice
+
+
+def _dropped(choice: Choice, decisions: list[Decision]) -> list[int]:
+    """The characters after each ending. Without an answer, there is no telling what one would cost."""
+    return [len(choice.thinking) - each.end for each in decisions if each.action == "end" and choice.answer]

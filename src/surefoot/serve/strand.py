@@ -52,9 +52,8 @@ class Strand:
 
     def _controller(self, opened: Format | None) -> BaseController:
         job = self._job
-        prober = None if job.ask.structured else job.steering.prober()
-        parts = job.steering.parts(job.ask.tools)
-        return BaseController(*parts, opened=opened, shadow=job.control, defer=True, prober=prober)
+        parts, probes = job.steering.parts(job.ask.request), not (job.ask.structured or job.control)
+        return BaseController(*parts, opened=opened, shadow=job.control, defer=True, probes=probes)
 
     async def run(self) -> None:
         fault: Broken | None = None

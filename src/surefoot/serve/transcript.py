@@ -140,7 +140,7 @@ class Transcript:
     def _begin(self, delta: Delta) -> None:
         opened = left_open(self._prompt)
         if delta.thought:
-            style = self._style or Style(opened or TAGS, "", "")
+            style = self._style or Style(opened or TAGS, "")
             self._style = style
             self._fields = tuple(name for name in THOUGHT_FIELDS if getattr(delta, name))
             self._opening = style.opening(self._prompt, delta.thought)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from surefoot.control.events import FAILED, Probe, Probed
+from surefoot.control.probing import has_logprobs
 from surefoot.serve import chunks
 from surefoot.serve.dialects.base import Dialect, Order
 from surefoot.serve.faults import Broken
@@ -35,7 +36,7 @@ class Trial:
             return FAILED
         finally:
             self._leg.close()
-        self.unable = bool(probed.text and not probed.logprobs)
+        self.unable = bool(probed.text and not has_logprobs(probed))
         return probed
 
     async def _read(self) -> Probed:

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.experience import logistic
-from surefoot.experience.necessity import _situations
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.experience.table import Table
+from surefoot.experience.units import PRINT_BITS
 from surefoot.report.statistics import shares
 from surefoot.study.health import FEWEST_PROBLEMS, area
 
@@ -29,8 +28,8 @@ def contest(challenger: Pool, present: Pool) -> Verdict:
     The challenger estimates each by a fit that saw nothing of its problem. It must rank them better than chance, no
     worse than `present`, and with less error: one that only ever says the prior can have less error too.
     """
-    experience = experience_of(challenger)
-    unseen = _unseen(experience.table, experience_of(present).table)
+    experience, known = experience_of(challenger), experience_of(present)
+    unseen = _unseen(experience.table, known.table)
     test = experience.table.only(unseen)
     problems, *of_each = (len(np.unique(test.groups[rows])) for rows in (slice(None), test.necessary, ~test.necessary))
     if problems < FEWEST_PROBLEMS or min(of_each) < FEWEST_OF_EACH:
@@ -39,7 +38,7 @@ def contest(challenger: Pool, present: Pool) -> Verdict:
             f"there are {problems:,} new problems, {of_each[0]:,} with a necessary recheck and {of_each[1]:,} with an "
             f"unnecessary one, and it takes {FEWEST_PROBLEMS}, {FEWEST_OF_EACH} and {FEWEST_OF_EACH} to tell",
         )
-    estimated = experience.fits.marked.held_out[unseen], estimates(present, test)
+    estimated = experience.fits.marked.held_out[unseen], known.fits.marked.of_units(known.table, test)
     new, old = (area(test, np.arange(len(test)), each) for each in estimated)
     errors = [np.bincount(test.groups, test.weights * (each - ~test.necessary) ** 2) for each in estimated]
     (gain,) = shares([(errors[1] - errors[0], np.bincount(test.groups, test.weights))])
@@ -53,24 +52,5 @@ def contest(challenger: Pool, present: Pool) -> Verdict:
 
 def _unseen(table: Table, known: Table) -> NDArray[Any]:
     """A unit that names no problem can't be held out by it."""
-    prints = {row.tobytes() for row in known.problem}
-    return np.array([row.any() and row.tobytes() not in prints for row in table.problem], bool)
-
-
-def estimates(pool: Pool, table: Table) -> NDArray[Any]:
-    """What the pool's regression says of another table's units, whose text is gone."""
-    experience = experience_of(pool)
-    fit, vocabulary = experience.fits.marked, experience.table.vocabulary
-    places = vocabulary.searchsorted(table.vocabulary).clip(max=len(vocabulary) - 1)
-    known = vocabulary[places] == table.vocabulary
-    logits = _situations(table.situation) @ fit.rest
-    for (name, length), idf, coefficients in zip(fit.fields.items(), fit.idf, fit.coefficients, strict=True):
-        bags = table.bags[name]
-        units, terms = bags.units(), places[bags.terms]
-        if name == "marks":
-            values = np.log1p(bags.counts.astype(float)) * known[bags.terms]
-        else:
-            values = idf[terms] * known[bags.terms]
-            values = values / np.sqrt(np.bincount(units, values**2, len(table)) + 1e-9)[units]
-        logits += length * np.bincount(units, values * coefficients[terms], len(table))
-    return np.asarray(logistic.sigmoid(logits))
+    prints = {row.tobytes() for row in known.problem & PRINT_BITS}
+    return np.array([row.any() and row.tobytes() not in prints for row in table.problem & PRINT_BITS], bool)

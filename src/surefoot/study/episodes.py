@@ -5,7 +5,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from surefoot.control.protocols import Reading
 from surefoot.detect.stacked import StackedDetector
 from surefoot.study.corpus import Span
 from surefoot.text.sentences import Sentence, split
@@ -25,7 +24,6 @@ class Survey(NamedTuple):
     sentences: list[Sentence]
     onsets: list[Sentence]
     first_answer: Span | None
-    readings: list[tuple[Sentence, Reading]]
 
 
 def steps(thinking: str) -> list[Span]:
@@ -39,7 +37,7 @@ def survey(thinking: str, detector: StackedDetector) -> Survey:
     readings = list(zip(prose, detector.read_all(prose), strict=True))
     answer = next((reading.candidate for _, reading in readings if reading.candidate), None)
     onsets = [sentence for sentence, reading in readings if reading.onset]
-    return Survey(sentences, onsets, (answer.start, answer.end) if answer else None, readings)
+    return Survey(sentences, onsets, (answer.start, answer.end) if answer else None)
 
 
 def breaks_off(episode: Episode, sentences: list[Sentence], finish: str | None) -> bool:

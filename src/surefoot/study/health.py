@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from surefoot.evaluate.progress import Progress
 from surefoot.experience.pool import Experience, Pool, credit_of, experience_of
 from surefoot.experience.table import PRIOR, Table
-from surefoot.presets import DEFAULT, PRESETS
+from surefoot.presets import DEFAULT, PRESETS, TEXT_ONLY_RISK
 from surefoot.report.statistics import Share
 
 FEWEST, FEWEST_PROBLEMS = 100, 30
@@ -74,7 +74,7 @@ def health(pool: Pool) -> Health:
         credit=credit_of(pool),
         auc=auc,
         risks={name: risks.threshold(preset.risk) for name, preset in PRESETS.items() if preset.risk},
-        default_risk=risks.bound(PRESETS[DEFAULT].tau),
+        default_risk=risks.bound(max(PRESETS[DEFAULT].tau, risks.threshold(TEXT_ONLY_RISK) or 1.0)),
         warnings=warnings,
     )
 

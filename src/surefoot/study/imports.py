@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from surefoot.errors import SurefootError
+from surefoot.records import served
 from surefoot.records.problems import first_of
 from surefoot.records.rows import OnError, Row, read_rows
 from surefoot.records.runs import BASE, Folder
@@ -16,8 +17,6 @@ from surefoot.run.replay import reply_in
 from surefoot.study.corpus import Rollout, read_rollouts
 from surefoot.study.store import Store, problem_id_of
 from surefoot.text.thinking import HARMONY, TAGS, Splitter, thought_and_answer
-
-_RECORD = "surefoot.record"
 
 
 def take(store: Store, rollouts: Iterable[Rollout]) -> Counter[str]:
@@ -78,7 +77,7 @@ def rollout_of(row: Row, dataset: str) -> Rollout:
         value = first_of(row, names)
         return str(value) if isinstance(value, str | int) else ""
 
-    from_proxy, given = row.fields.get("format") == _RECORD, row.fields.get("messages")
+    from_proxy, given = row.fields.get("format") == served.FORMAT, row.fields.get("messages")
     if from_proxy and row.fields.get("version") != 1:
         raise SurefootError(f"{row.where}: the record has a format that this release lacks: upgrade surefoot.")
     messages = given if isinstance(given, list) and all(isinstance(each, dict) for each in given) else []

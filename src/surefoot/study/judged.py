@@ -40,7 +40,7 @@ class Judged:
         return f"judge {self.judge.model}"
 
     async def label(self, rollout: Rollout) -> Labels:
-        sentences, _, first_answer, _ = await asyncio.to_thread(survey, rollout.thinking, self.detector)
+        sentences, _, first_answer = await asyncio.to_thread(survey, rollout.thinking, self.detector)
         asking = _Asking(self.judge, rollout.thinking)
         labels = Labels(id=rollout.id, labeller=self.labeller, rechecks=[], first_answer=first_answer)
 

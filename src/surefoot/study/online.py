@@ -1,5 +1,6 @@
 """Learn from the replies that a proxy serves: label their rechecks by text signs, and grow each model's pool."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +10,15 @@ from surefoot.detect.stacked import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience import combine
 from surefoot.experience.pool import VERSION, Experience, Pool, credit_of, experience_of
+from surefoot.experience.privacy import without_text
 from surefoot.experience.table import SERVED, Table
 from surefoot.experience.units import Unit
-from surefoot.presets import DEFAULT, PRESETS, Steering
+from surefoot.presets import Steering
 from surefoot.records import archive
 from surefoot.records.lessons import Lessons
 from surefoot.records.locks import locked_file
 from surefoot.records.rows import Row
+from surefoot.records.served import located
 from surefoot.study.contest import contest
 from surefoot.study.corpus import Check, Trace, units_of
 from surefoot.study.episodes import breaks_off, episodes, survey
@@ -36,10 +39,8 @@ def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
     """
     rollout, fields = rollout_of(reply, ""), reply.fields
     thinking, drawn = rollout.thinking, fields["status"] in ("control", "shadow")
-    acts_at, familiar = _decided(thinking, fields["decisions"])
-    sentences, onsets, first_answer, readings = survey(thinking, detector)
-    if doubts := PRESETS[DEFAULT].doubts:  # an unsteered reply doesn't show what a probe would have found
-        acts_at = min([acts_at, *(each.start for each, reading in readings if reading.answered >= doubts.answered)])
+    acts_at, familiar = _decided(reply)
+    sentences, onsets, first_answer = survey(thinking, detector)
     if "prompt" in fields:
         rollout.problem = str(fields["prompt"])
     checks = [
@@ -56,22 +57,18 @@ def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
             yield replace(unit, chance=fields["unsteered_share"] if skippable else 1.0, partial=not drawn)
 
 
-def _decided(thinking: str, decisions: list[dict[str, Any]]) -> tuple[int, set[int]]:
-    """Where the first recheck starts that was to be acted on, and where those start that were familiar."""
-    at, acts_at, familiar = 0, len(thinking), set()
-    for decision in decisions:
-        if (start := thinking.find(decision["sentence"], at)) < 0:
-            break
-        at = start + len(decision["sentence"])
-        if decision["action"] in ("suppress", "end"):
-            acts_at = min(acts_at, start)
-        if decision["familiar"]:
-            familiar.add(start)
-    return acts_at, familiar
+def _decided(reply: Row) -> tuple[float, set[int]]:
+    """Where the first recheck starts that might have been acted on, and where those start that were familiar.
+
+    An unsteered reply doesn't show what a probe would have found, so any that could have been probed counts.
+    """
+    decisions, threshold = list(located(reply.fields, reply.where)), reply.fields.get("threshold", 0.0)
+    risky = (each for each in decisions if each["action"] != "abstain" and (each["p_unnecessary"] or 0) > threshold)
+    return next((each["start"] for each in risky), math.inf), {each["start"] for each in decisions if each["familiar"]}
 
 
 def grown(pool: Pool, units: Table) -> Pool:
-    table = _newest(combine.joined([experience_of(pool).table, units]))
+    table = without_text(_newest(combine.joined([experience_of(pool).table, units])))
     return Pool(Experience(table, "The pool"), credit_of(pool))
 
 

@@ -8,8 +8,9 @@ from surefoot.errors import SurefootError
 from surefoot.evaluate.progress import Progress
 from surefoot.experience import combine
 from surefoot.experience.pool import WINDOW, Experience, Pool, credit_of, experience_of, limited, require_room
+from surefoot.experience.privacy import without_text
 from surefoot.experience.table import Table
-from surefoot.presets import DATA, DEFAULT, PRESETS
+from surefoot.presets import POOL
 from surefoot.study.corpus import stream_corpus, units_of
 
 SHIPPED = "shipped"
@@ -40,7 +41,7 @@ class Gathered:
 
 def pool_file(given: str | Path) -> Path:
     path = Path(given).expanduser()
-    return DATA / PRESETS[DEFAULT].pool if str(given) == SHIPPED and not path.exists() else path
+    return POOL if str(given) == SHIPPED and not path.exists() else path
 
 
 def gather(sources: Iterable[str | Path], shape: Shape, onto: Path | None = None) -> Gathered:
@@ -69,4 +70,6 @@ def gather(sources: Iterable[str | Path], shape: Shape, onto: Path | None = None
     if (shape.unnecessary or shape.size) and table.necessary.any() and not table.necessary.all():
         table = combine.thinned(table, shape.unnecessary, shape.size)
     credits = dict.fromkeys(line for pool in pools.values() for line in credit_of(pool).splitlines())
-    return Gathered(combine.trimmed(table), "\n".join(credits), read, duplicates, relabelled)
+    whole = table.texts and all(map(any, table.texts))
+    table = combine.trimmed(table) if whole else replace(without_text(table), texts=table.texts)
+    return Gathered(table, "\n".join(credits), read, duplicates, relabelled)

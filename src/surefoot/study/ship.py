@@ -9,8 +9,9 @@ from pathlib import Path
 import click
 
 from surefoot.errors import SurefootError
-from surefoot.experience.pool import Pool
-from surefoot.presets import DATA, DEFAULT, PRESETS
+from surefoot.experience.pool import WINDOW, Experience, Pool
+from surefoot.experience.table import Table
+from surefoot.presets import DATA, DETECTOR, POOL
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.detector import train_detector
 
@@ -27,14 +28,15 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.argument("output", type=_FOLDER, default=DATA)
 @click.option("--more", type=click.Path(exists=True, path_type=Path), help="Labels of other traces, for the pool.")
 def ship(corpus: Path, output: Path, more: Path | None) -> None:
-    pool, detector = output / PRESETS[DEFAULT].pool, output / PRESETS[DEFAULT].detector
+    pool, detector = output / POOL.name, output / DETECTOR.name
     shipped = set(DATA.resolve().iterdir())
     try:
         traces = read_corpus(corpus)
         if pool.resolve() not in shipped:
             pooled = traces + (read_corpus(corpus, more) if more else [])
             click.echo(f"Building the pool from {len(pooled)} traces.", err=True)
-            Pool.build(units_of(pooled), keep_text=False, credit=CREDIT).save(pool)
+            table = Table.of(units_of(pooled), WINDOW, keep_text=False)  # the text is public, so rare terms stay
+            Pool(Experience(table, "The pool"), CREDIT).save(pool)
         if detector.resolve() not in shipped:
             click.echo("Training the detector.", err=True)
             replace(train_detector(traces), credit=CREDIT).save(detector)

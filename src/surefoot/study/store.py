@@ -133,5 +133,5 @@ def _remove_lines(path: Path, offsets: set[int]) -> None:
 @contextmanager
 def open_store(folder: Path) -> Iterator[Store]:
     require_own(folder)
-    with locked(folder, "command", 0o700):  # it may hold the traffic of a proxy's users
+    with locked(folder, "command"):
         yield Store(folder)

@@ -64,7 +64,7 @@ class Unjudged:
 
     async def label(self, rollout: Rollout, engine: Engine | None, slot: int | None) -> Labels:
         thinking = rollout.thinking
-        sentences, onsets, first_answer, _ = await asyncio.to_thread(survey, thinking, self.detector)
+        sentences, onsets, first_answer = await asyncio.to_thread(survey, thinking, self.detector)
         found = episodes(sentences, onsets)
         starts = [len(thinking[: each.onsets[0][0]].rstrip()) for each in found]
         tried: dict[int, Trial] = {}

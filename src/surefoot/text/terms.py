@@ -6,6 +6,8 @@ from zlib import crc32
 
 NAME = "maths-crc32-1"
 KIND, WORD, QUANTITY = 3, 1, 2
+LEFT_OUT = (0, WORD, QUANTITY, KIND)
+"""For each kind, the hash that counts the terms which a pool has left out."""
 
 # Unlike the usual search tokenizers, this keeps single digits, variables, operators and "but", "no" and "not".
 _TERM = re.compile(r"\\[a-z]+|[a-z]+(?:'[a-z]+)?|[0-9]+(?:\.[0-9]+)?|[^\s{}]")

@@ -1,0 +1,37 @@
+"""What the proxy did to a reply, as its record tells."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from surefoot.errors import SurefootError
+
+FORMAT, VERSION = "surefoot.record", 1
+
+
+def located(record: dict[str, Any], where: str) -> Iterator[dict[str, Any]]:
+    """Its decisions, each with its `start` and `end` in the recorded thinking, where its sentence is looked for."""
+    thinking, decisions, at = record.get("thinking") or "", record.get("decisions", []), 0
+    if record.get("version") != VERSION:
+        raise SurefootError(f"{where} has a format that this release lacks: upgrade surefoot.")
+    if not isinstance(decisions, list) or not all(map(_is_decision, decisions)):
+        raise SurefootError(f"{where}: 'decisions' must be a list of objects with 'sentence' and 'action'.")
+    injected = iter(_injected(record))
+    for decision in decisions:
+        sentence = decision["sentence"]
+        written = next(injected, "") if decision.get("outcome") == "applied" else ""
+        start = thinking.find(sentence + written, at)  # the same words may have come earlier as no onset
+        start = thinking.find(sentence, at) if start < 0 else start
+        if start < 0:
+            raise SurefootError(f"{where}: the sentence of a decision is not in 'thinking'.")
+        at = start + len(sentence)
+        yield decision | {"start": start, "end": at}
+
+
+def _is_decision(given: object) -> bool:
+    return isinstance(given, dict) and all(isinstance(given.get(name), str) for name in ("sentence", "action"))
+
+
+def _injected(record: dict[str, Any]) -> list[str]:
+    """The first words of each, since an ending's closing marker is not part of the thinking."""
+    given = record.get("injected")
+    return [str(text)[:12] for text in given] if isinstance(given, list) else []
