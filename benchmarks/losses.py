@@ -1,4 +1,4 @@
-"""What a preset would save and lose on labelled traces, by replaying them. Used by quality.py and online.py."""
+"""What a preset would save and lose on labelled traces, by replaying them. Used by the other benchmarks."""
 
 from collections import defaultdict
 from functools import cache
@@ -6,16 +6,18 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from surefoot import Steer
-from surefoot.control.controller import BaseController
-from surefoot.control.events import Probe, Probed
+from surefoot import Decision
+from surefoot.control.request import Request
+from surefoot.run.replay import simulate
 from surefoot.text.thinking import TAGS
 
-SURE = Probed("1}", (0.0, 0.0))
+
+def request_of(trace):
+    return Request.of(prompt=trace.problem)
 
 
 def remembering(detector, estimator):
-    """For several replays of one trace. Declining each proposal keeps their sentences the same."""
+    """For several replays of one trace. They all read the same sentences."""
     reader = detector.reader()
     read = SimpleNamespace(read=cache(reader.read))
     return SimpleNamespace(slow=False, reader=lambda: read), SimpleNamespace(
@@ -23,17 +25,10 @@ def remembering(detector, estimator):
     )
 
 
-def acts(trace, parts, policy, prober=None):
-    """The decisions to suppress or end. Every probe comes back sure, which is the worst case."""
-    controller = BaseController(*parts, policy, opened=TAGS, strict=True, prober=prober)
-    events, found = controller.feed(trace.thinking), []
-    while events and isinstance(waiting := events[-1], Steer | Probe):
-        if isinstance(waiting, Steer):
-            found.append(waiting.decision)
-            if waiting.decision.action == "end":
-                break
-        events = controller.reply(SURE) if isinstance(waiting, Probe) else controller.decline()
-    return found
+def acts(trace, parts, policy, answerer=None):
+    """The decisions to suppress or end."""
+    events = simulate(trace.thinking, TAGS, (*parts, policy), answerer)
+    return [each for each in events if isinstance(each, Decision) and each.action in ("suppress", "end")]
 
 
 def outcome(trace, decisions) -> dict:

@@ -20,7 +20,7 @@ from surefoot.experience.pool import WINDOW
 from surefoot.experience.table import Table
 from surefoot.presets import Steering
 from surefoot.records.rows import Row
-from surefoot.run.replay import shadow_events
+from surefoot.run.replay import always_sure, shadow_events
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.detector import train_detector
 from surefoot.study.online import grown, units_in
@@ -36,11 +36,12 @@ def served(trace, steering, drawn: bool):
     """The units that the learner takes from a reply. It reads none beyond the first cut of one that was not drawn."""
     decisions = [
         asdict(replace(each, neighbours=()))
-        for each in shadow_events(trace.thinking, steering)
+        for each in shadow_events(trace.thinking, steering, losses.request_of(trace))
         if isinstance(each, Decision)
     ]
     fields = {name: getattr(trace, name) for name in ("id", "model", "problem", "thinking")}
     fields |= {"status": "control" if drawn else "steered", "unsteered_share": SHARE, "decisions": decisions}
+    fields |= {"version": 1, "threshold": steering.threshold}
     return units_in(Row(trace.id, 0, fields), steering.detector)
 
 
@@ -52,8 +53,8 @@ def main(folder: Path) -> dict:
     others = [trace for trace in traces if trace.problem_id not in problems]
     detector = train_detector([trace for trace in corpus if trace.problem_id not in problems])
     seeds = {
-        "other models": Pool.build(units_of(others), keep_text=False),
-        "a tenth of them": Pool.build(units_of(trace for trace in others if trace.fold(10) == 0), keep_text=False),
+        "other models": Pool.build(units_of(others)),
+        "a tenth of them": Pool.build(units_of(trace for trace in others if trace.fold(10) == 0)),
     }
     rng, results = random.Random(0), {"traces": len(own), "problems": len(problems)}
     drawn = {trace.id: rng.random() < SHARE for trace in own}
@@ -66,9 +67,11 @@ def main(folder: Path) -> dict:
             after = replace(before, pool=grown(seed, Table.of(units, WINDOW, keep_text=False)))
             added.append(len(after.pool) - len(seed))
             for trace in (trace for trace in own if trace.fold(2, salt=1) != half):
-                parts = {"before": before.parts(), "after": after.parts()}
+                asked = losses.request_of(trace)
+                parts = {"before": before.parts(asked), "after": after.parts(asked)}
                 for when, (_, estimator, policy) in parts.items():
-                    outcomes[when].append(losses.outcome(trace, losses.acts(trace, (detector, estimator), policy)))
+                    acts = losses.acts(trace, (detector, estimator), policy, always_sure)
+                    outcomes[when].append(losses.outcome(trace, acts))
                 for unit in units_of([trace]):
                     row = {when: estimator.estimate(unit).p_unnecessary for when, (_, estimator, _) in parts.items()}
                     rows[trace.problem_id].append(

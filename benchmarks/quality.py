@@ -18,10 +18,10 @@ from scipy.stats import rankdata
 
 from surefoot import Decision, Pool, replay
 from surefoot.control.baselines import EndBlindly
-from surefoot.control.probing import Prober
-from surefoot.experience.estimators import MarkedRegression, Regression
+from surefoot.control.request import Request
+from surefoot.experience.estimators import Regression, Vote
 from surefoot.presets import Steering
-from surefoot.run.replay import shadow_events
+from surefoot.run.replay import always_sure, shadow_events
 from surefoot.study.corpus import read_corpus, units_of
 from surefoot.study.detector import train_detector
 from surefoot.study.scoring import count_onsets
@@ -29,7 +29,7 @@ from surefoot.study.scoring import count_onsets
 FOLDS = 5
 TAUS = (0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
 PRESETS = ("careful", "balanced", "eager", "default")
-ESTIMATES = ("default", "default-1", "vote", "default_7_to_3", "vote_7_to_3")
+ESTIMATES = ("default", "vote", "vote_1200", "default_without_text", "default_7_to_3", "vote_7_to_3")
 HARDER = Path(__file__).parent / "data" / "harder-labels.jsonl"
 """Model-made labels of the corpus's longer traces, for which it has none. The pool learns from them too."""
 FEWEST = 20
@@ -68,14 +68,11 @@ def score_tracker(trace, noted) -> Counter:
 
 
 def score_presets(trace, pool, detector) -> dict:
-    parts, found = losses.remembering(detector, MarkedRegression(pool)), {}
+    parts, found = losses.remembering(detector, Regression(pool)), {}
     for name in PRESETS:
-        steering = replace(Steering.of(name), pool=pool)
-        prober = Prober(
-            Steering.of().preset.doubts, steering.policy().tau
-        )  # which a risk goes without, and this is why
-        found[name] = losses.acts(trace, parts, steering.policy())
-        found[f"{name}, if every probe were sure"] = losses.acts(trace, parts, steering.policy(), prober)
+        policy = replace(Steering.of(name), pool=pool).policy(losses.request_of(trace))
+        found[name] = losses.acts(trace, parts, policy, always_sure)  # the worst case
+    found["no probes"] = losses.acts(trace, parts, replace(Steering.of(), pool=pool).policy(losses.request_of(trace)))
     found["always-end"] = losses.acts(trace, parts, EndBlindly(""))
     return {name: losses.outcome(trace, decisions) for name, decisions in found.items()}
 
@@ -134,7 +131,7 @@ def unfamiliar() -> dict:
     counts = defaultdict(Counter)
     for line in (Path(__file__).parent / "data" / "unfamiliar.jsonl").read_text("utf-8").splitlines()[1::2]:
         row = json.loads(line)
-        counts[row["kind"]].update(decision.action for decision in replay(row["thinking"]))
+        counts[row["kind"]].update("familiar" if each.familiar else "unfamiliar" for each in replay(row["thinking"]))
     return counts
 
 
@@ -148,10 +145,10 @@ def each_model_left_out(traces) -> dict:
             continue
         print(f"Without {model}", file=sys.stderr)
         problems, rows = {trace.problem_id for trace in own}, defaultdict(list)
-        pool = Pool.build(units_of(trace for trace in traces if trace.problem_id not in problems), keep_text=False)
+        pool = Pool.build(units_of(trace for trace in traces if trace.problem_id not in problems), keep_text=True)
         for trace in own:
             for unit in units_of([trace]):
-                p = MarkedRegression(pool).estimate(unit).p_unnecessary
+                p = Regression(pool).estimate(unit).p_unnecessary
                 row = {"group": (trace.model, trace.dataset), "necessary": unit.necessary, "p": p}
                 rows[trace.problem_id].append(row)
                 every[trace.problem_id].append(row)
@@ -168,11 +165,11 @@ def main(folder: Path) -> dict:
         print(f"Fold {fold + 1} of {FOLDS}", file=sys.stderr)
         seen, more = ([trace for trace in traces if trace.fold(FOLDS) != fold] for traces in (corpus, harder))
         detector, units = train_detector(seen), list(units_of(seen + more))
-        pool, thin_pool = Pool.build(units, keep_text=False), Pool.build(thinned(units), keep_text=False)
-        first = Regression(Pool.build(units_of(seen), keep_text=False))  # as `default-1` and `paper` are shipped
+        pool, thin_pool = Pool.build(units, keep_text=True), Pool.build(thinned(units), keep_text=True)
+        wide, private = Vote(Pool.build(units, keep_text=True, window=1200)), Regression(Pool.build(units))
         for trace in (trace for trace in corpus + harder if trace.fold(FOLDS) == fold):
             noted, is_harder = Noting(detector), trace.selection == "hard"
-            events = shadow_events(trace.thinking, replace(Steering.of(), pool=thin_pool, detector=noted))
+            events = shadow_events(trace.thinking, replace(Steering.of(), pool=thin_pool, detector=noted), Request())
             if not is_harder:
                 found = [(each.start, each.end) for each in events if isinstance(each, Decision)]
                 onsets[trace.problem_id].append(count_onsets(trace, found))
@@ -183,15 +180,16 @@ def main(folder: Path) -> dict:
                 # As in use, whether there is an answer comes from the tracker and not from the labels.
                 since = sum(noted.known_at <= check.onsets[0][0] for check in trace.rechecks[: unit.earlier])
                 recheck = replace(unit, answered=noted.known_at <= unit.position, since_answer=since)
-                estimate, thin = (MarkedRegression(each).estimate(recheck) for each in (pool, thin_pool))
-                old = first.estimate(recheck)
+                estimate, thin = (Regression(each).estimate(recheck) for each in (pool, thin_pool))
+                far = wide.estimate(recheck).vote
                 (harder_rechecks if is_harder else rechecks)[trace.problem_id].append(
                     {
                         "group": (trace.model, trace.dataset),
                         "necessary": unit.necessary,
                         "default": estimate.p_unnecessary,
-                        "default-1": old.p_unnecessary,
-                        "vote": 0.7 if old.vote is None else old.vote,
+                        "default_without_text": private.estimate(recheck).p_unnecessary,
+                        "vote": 0.7 if estimate.vote is None else estimate.vote,
+                        "vote_1200": 0.7 if far is None else far,
                         "default_7_to_3": thin.p_unnecessary,
                         "vote_7_to_3": 0.7 if thin.vote is None else thin.vote,
                         "abstains": estimate.doubt is not None,
@@ -220,8 +218,10 @@ def main(folder: Path) -> dict:
             "rechecks": len(rows),
             "necessary": sum(row["necessary"] for row in rows),
             **{name: describe_estimator(rechecks, name) for name in ESTIMATES},
-            "gain": with_interval(lambda sample: within(sample, "default") - within(sample, "default-1"), rechecks),
-            "harder": {name: describe_estimator(harder_rechecks, name)["auc_within"] for name in ESTIMATES[:3]},
+            "gain_at_1200": with_interval(
+                lambda sample: within(sample, "vote_1200") - within(sample, "vote"), rechecks
+            ),
+            "harder": {name: describe_estimator(harder_rechecks, name)["auc_within"] for name in ESTIMATES[:4]},
             "model_left_out": each_model_left_out(corpus + harder),
             "abstains": np.mean([row["abstains"] for row in rows]),
         },

@@ -26,7 +26,7 @@ def is_unseen(trace):
 
 def worth(learned, tested):
     """A pool's AUC against the corpus's labels, within each model and data set."""
-    pool, by_problem = Pool.build(units_of(learned), keep_text=False), {}
+    pool, by_problem = Pool.build(units_of(learned)), {}
     for trace in tested:
         for unit in units_of([trace]):
             row = {"group": (trace.model, trace.dataset), "necessary": unit.necessary}

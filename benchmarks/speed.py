@@ -56,7 +56,7 @@ def controller_cost(corpus) -> dict:
 
     def feed(traces, preset="default"):
         for trace in traces:
-            controller = Controller(preset, prompt="<think>")
+            controller = Controller(preset, prompt="What is x?<think>")
             for piece in trace:  # each proposal is declined, so the whole trace is read and every onset looked up
                 controller.feed(piece)
             controller.close()

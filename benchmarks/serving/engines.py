@@ -66,7 +66,8 @@ async def resumes(ask, args):
         for problem in PROBLEMS[: args.calls]
     ]
     for question, more in asked:
-        reply = await ask(question, "default-1", temperature=0.6, top_p=0.95, seed=1, max_tokens=1500, **more)
+        preset = "paper" if more else "default"  # which alone acts beside tools
+        reply = await ask(question, preset, temperature=0.6, top_p=0.95, seed=1, max_tokens=1500, **more)
         choice, report = reply.choices[0], reply.model_extra.get("surefoot")
         thought = choice.message.model_extra.get("reasoning") or choice.message.model_extra.get("reasoning_content")
         calls = [call.function.model_dump() for call in choice.message.tool_calls or ()]
@@ -90,8 +91,8 @@ async def queue(ask, args):
         return took
 
     results = {}
-    await ask("How many pencils?", "default-1")
-    for name, preset, options in (("whole", "default-1", {}), ("capped", "paper", {"max_tokens": 125})):
+    await ask("How many pencils?", "default")
+    for name, preset, options in (("whole", "default", {}), ("capped", "paper", {"max_tokens": 125})):
         means, steered = {"off": [], preset: []}, 0
         for arm in [arm for number in range(ROUNDS) for arm in sorted(means, reverse=bool(number % 2))]:
             done = [

@@ -20,7 +20,7 @@ import traffic
 from surefoot.presets import SIGNAL
 
 STREAMS, RATE, CAP = 256, 30, 1024
-METHODS = "base,paper,full-suppress,default-1"
+METHODS = "base,paper,full-suppress,default"
 
 
 class Engine(traffic._Engine):
@@ -34,7 +34,7 @@ async def main(problems):
     traffic._Engine = Engine
     with tempfile.TemporaryDirectory() as name:
         file = Path(name) / "scripted.jsonl"
-        file.write_text("".join(json.dumps({"problem": f"#{n}", "answer": 7}) + "\n" for n in range(problems)))
+        file.write_text("".join(json.dumps({"problem": f"What is #{n}?", "answer": 7}) + "\n" for n in range(problems)))
         async with traffic.Traffic(RATE) as engine:
             engine.begun = 0
             child = await asyncio.create_subprocess_exec(

@@ -56,7 +56,7 @@ class Trace:
 
 
 class Traffic:
-    """After a signal a trace goes on as recorded, and after an ending it jumps to its answer."""
+    """After a signal a trace goes on as recorded, and after an ending it jumps to its answer. Probes are sure."""
 
     def __init__(self, rate, lump=1):
         self.traces = [Trace(json.loads(line), lump) for line in TRACES.read_text("utf-8").splitlines()]
@@ -95,7 +95,7 @@ class Traffic:
 
     async def ask(self, port, leave_after=None):
         number, loop = next(self.counter), asyncio.get_running_loop()
-        body = {"model": "m", "messages": [{"role": "user", "content": f"#{number}"}], "stream": True}
+        body = {"model": "m", "messages": [{"role": "user", "content": f"What is #{number}?"}], "stream": True}
         self.timelines[number] = timeline = deque()
         client = _Client(self, _encode(body | {"stream_options": {"include_usage": True}}), timeline, leave_after)
         transport, _ = await loop.create_connection(lambda: client, "127.0.0.1", port)
@@ -139,6 +139,11 @@ class _Engine(asyncio.Protocol):
         else:
             prompt = body.get("prompt", body.get("tokens", ""))
             prompt = prompt if isinstance(prompt, str) else "".join([traffic.words[number] for number in prompt])
+        if path.endswith("completions") and prompt.endswith("\\boxed{"):
+            (sure,) = _choice(False, "7}")
+            data = _event([sure | {"logprobs": {"token_logprobs": [0.0, 0.0]}}], False) + b"data: [DONE]\n\n"
+            self.transport.write(_HEAD + _framed(data) + b"0\r\n\r\n")
+            return
         if path.endswith("completions"):
             self._begin(prompt, "messages" in body, body.get("max_tokens"))
             return
