@@ -16,7 +16,7 @@ _SENTENCE_END = re.compile(
     r"(?<=[?？!;])\s+|(?<=\?)(?=\w)|(?<=[.?]\))\s+|\s*\n\s*"
     r"|(?<!\b[DM][rs]\.)(?<!\bMrs\.)(?:(?<=[.:])\s+(?=[^a-z\s])|(?<=\w{3}\.)\s+|(?<=\d\.)\s+|(?<=§)\s+(?=[A-Z][a-z]))"
 )
-_CLAUSE_END = re.compile(r",? (?:and|then) |, |: ")
+_CLAUSE_END = re.compile(r",? (?:and|then|so|but) |, |: ")
 _LAST_MARK = re.compile(r"([.,?]?)(?:\s|\\[,;!\\]|\$|\\[\])]|\\end\{\S+\}|[_^]\{\})*$")
 _PARTS = re.compile(
     r"(?:^|\s)\(?(?:1|a|i)[).:]\s.{0,600}?\s\(?(?:2|b|ii)[).:]\s|\b(?:part|question|problem|q) ?\(?[2b]\b", re.S
@@ -58,7 +58,7 @@ def _more_in(sentences: list[str], at: int, prose: str, formulas: list[str]) -> 
     clauses = _CLAUSE_END.split(sentences[at][len(before) :])[1:]
     if _asks(before) or any(map(book.ORDER.match, clauses)) or not all(map(book.AFTERWORD.fullmatch, after)):
         return "has more in it than one question"
-    if not all(map(_is_given, [*sentences[:at], before])):
+    if not all(map(_is_given, [*sentences[:at], before])) or any(_is_remark(each.lower()) for each in clauses):
         return "has more in it than a question and its facts"
     if _wants_several(ask["wanted"]):
         return "asks for several values"
@@ -91,7 +91,11 @@ def _is_given(sentence: str) -> bool:
     """Whether what comes before the question only sets out its facts."""
     if FORMULA not in sentence and any(book.ORDER.match(clause) for clause in re.split("[,:] ", sentence)[1:]):
         return False
-    return all(book.QUANTITY.search(part) or not book.PERSONAL.search(part) for part in sentence.lower().split(": "))
+    return not any(map(_is_remark, _CLAUSE_END.split(sentence.lower())))
+
+
+def _is_remark(clause: str) -> bool:
+    return bool(book.PERSONAL.search(clause)) and not book.QUANTITY.search(clause)
 
 
 def _without_formulas(request: str) -> tuple[str, list[str]]:

@@ -141,7 +141,7 @@ SECOND_ASK = re.compile(
     rf"(?:[,:(]|\band|\bthen|\bplus|\bbut| - |—|&)\s*{_OPENER}(?:(?:by|at|in|for|to) )?"
     rf"(?:(?!which|who)(?:{_WH}|{_FIND}|{_OTHER_VERBS})\b|whether\b)"
     rf"|\band (?:which|who|when|where) (?:one|{_AUXILIARY} {_SUBJECT})\b|\band (?:also|if so|if not|who)\b"
-    r"|\b(?:vs|versus)\b|[a-z]{4}/[a-z]+(?:ly|/)"
+    r"|\b(?:vs|versus|etc|and so on|hence|thus|and the rest)\b|[a-z]{4}/[a-z]+(?:ly|/)"
     r"|. (?:how (?:many|much|long|far|old)|what(?: is|'?s| are| do| does| will| would))\b"
     rf"|\band {_AUXILIARY} (?:{_SUBJECT}|that|the|§|\d)"
     r"|\b(?:as well as|along with|together with|followed by)\b|, and (?:the|its|their) "
