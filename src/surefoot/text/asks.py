@@ -1,6 +1,7 @@
 """Read an English request for what it asks: one value, or more. The words that it goes by are in `phrasebook`."""
 
 import re
+from itertools import dropwhile
 
 from surefoot.text import phrasebook as book
 
@@ -31,7 +32,7 @@ def more_than_a_value(request: str) -> str | None:
     if "```" in request or _OTHER_SCRIPT.search(request):
         return "has code or another language, so there is no telling what it needs"
     prose, formulas = _without_formulas(request)
-    sentences = [each.strip(" *_#>-") for each in _SENTENCE_END.split(prose)]
+    sentences = [" ".join(each.split()).strip(" *_#>-") for each in _SENTENCE_END.split(prose)]
     sentences = [each for each in sentences if re.search(r"[\w§]", each) and not book.FORM.fullmatch(each.lower())]
     text = " ".join(sentences).lower()
     if work := _work(text):
@@ -54,13 +55,14 @@ def _more_in(sentences: list[str], at: int, prose: str, formulas: list[str]) -> 
     ask = book.VALUE_ASK.fullmatch(sentences[at].lower())
     if ask is None or book.NO_VALUE.search(ask["wanted"]):
         return _NO_VALUE
-    before, after = sentences[at][: len(ask["lead"] or "")], map(str.lower, sentences[at + 1 :])
+    before = sentences[at][: len(ask["lead"] or "")]
+    after = " ".join(dropwhile(book.AFTERWORD.fullmatch, map(str.lower, sentences[at + 1 :])))
     clauses = _CLAUSE_END.split(sentences[at][len(before) :])[1:]
-    if _asks(before) or any(map(book.ORDER.match, clauses)) or not all(map(book.AFTERWORD.fullmatch, after)):
+    if _asks(before) or any(map(book.ORDER.match, clauses)) or (after and not book.NOTE.fullmatch(after)):
         return "has more in it than one question"
     if not all(map(_is_given, [*sentences[:at], before])) or any(_is_remark(each.lower()) for each in clauses):
         return "has more in it than a question and its facts"
-    if _wants_several(ask["wanted"]):
+    if _wants_several(ask["wanted"]) or not all(map(_is_condition, ask["wanted"].split(", ")[1:])):
         return "asks for several values"
     return "may have several solutions" if _may_have_several_solutions(ask, prose, formulas) else None
 
@@ -91,7 +93,15 @@ def _is_given(sentence: str) -> bool:
     """Whether what comes before the question only sets out its facts."""
     if FORMULA not in sentence and any(book.ORDER.match(clause) for clause in re.split("[,:] ", sentence)[1:]):
         return False
+    if re.match(r"[^\d§]*\b(?:this|it)\b[^\d§]*: ", sentence):  # how the model is to go about it
+        return False
     return not any(map(_is_remark, _CLAUSE_END.split(sentence.lower())))
+
+
+def _is_condition(part: str) -> bool:
+    """Whether what follows a comma in the question qualifies it, and adds nothing to it."""
+    listed = len(part.split()) == 1 or re.match(r"[a-z]\b", part)
+    return not book.ADDITION.match(part) and bool(listed or book.CONDITION.match(part) or book.QUANTITY.search(part))
 
 
 def _is_remark(clause: str) -> bool:
@@ -99,7 +109,10 @@ def _is_remark(clause: str) -> bool:
 
 
 def _without_formulas(request: str) -> tuple[str, list[str]]:
-    """A formula that is one letter stays, as that letter. Two prices are not the ends of a formula."""
+    """A formula that is one letter stays, as that letter, unless it would pass for the word I.
+
+    Two prices are not the ends of a formula.
+    """
     formulas: list[str] = []
 
     def hidden(formula: str) -> str:
@@ -107,7 +120,7 @@ def _without_formulas(request: str) -> tuple[str, list[str]]:
         last = _LAST_MARK.search(formula, max(len(formula) - 40, 0))
         assert last
         bare = formula[: last.start()]
-        return (bare if len(bare) == 1 and bare.isalpha() else FORMULA) + last[1]
+        return (bare if len(bare) == 1 and bare.isalpha() and bare not in "iI" else FORMULA) + last[1]
 
     lines = (" ".join(line.split()) for line in request.replace("’", "'").splitlines())
     text = _BOX.sub("a box", "\n".join(filter(None, lines)))
@@ -144,6 +157,8 @@ def _may_have_several_solutions(ask: re.Match[str], prose: str, formulas: list[s
     unknown, solving = _UNKNOWN.match(wanted), ask["wanted"].startswith("solve")
     if not (unknown or solving) or book.WHICH_ONE.search(prose.lower()):
         return False
+    if ask["wanted"].startswith("which"):
+        return True
     x = unknown[1] if unknown else "[a-z]"
     text = re.sub(r"\\(?!sin|cos|tan|le|ge)[a-z]+|\\left|[a-z]{4,}", " ", " ".join([prose, *formulas]).lower())
     curved = (

@@ -22,7 +22,8 @@ _CHECK = r"""
     (?:are|be)_(?:you_)?(?:\w+_)?(?:sure|certain) (?<!to_)make_(?:\w+_)?(?:sure|certain)
 """
 _DOUBT = r"""
-    mistakes? claim(?:s|ed)? (?:is|are|was|went|looks?|seems?)_(?:\w+_)?(?:wrong|correct|right|off)(?=[.?!,])
+    mistakes? claim(?:s|ed)? (?:is|are|was|went|looks?|seems?)_(?:\w+_)?(?:wrong|correct|right)(?=[.?!,])
+    (?:looks?|seems?)_off
     (?:correct|right|actual|true)_(?:answer|total|figure|amount|result)
     (?:i|my_\w+|our_\w+|the_(?:book|key|teacher))_(?:got|gets?|calculated|thinks?|says|said|wrote)
 """
@@ -121,13 +122,14 @@ NO_VALUE = re.compile(
     r"|strategy)\b"
 )
 
-CLAUSE = _words(
-    "if when where given such_that so_that that which(?<!^which) whose who with satisfying satisf(?:y|ies) after"
-)
+CLAUSE = _words(r"""
+    if when where given such_that so_that that which(?<!^which) whose who with satisfying satisf(?:y|ies) after before
+    while until assuming including containing having
+""")
 END_OF_HEAD = re.compile(
-    r" (?:of|in|on|for|to|at|from|between|by|does|did|do|will|would|has|have|must|is(?<!what is))\b"
+    r" \(?(?:of|in|on|for|to|at|from|between|by|does|did|do|will|would|has|have|must|is(?<!what is))\b"
 )
-COUNT = re.compile(r"how |count |convert |simplify |evaluate |express ")
+COUNT = re.compile(r"how |count |convert |simplify |evaluate |express |what are the (?:\w+ ){1,2}digits ")
 PLURAL = re.compile(
     r"\b(?:are|were|all|every|each|both|possible(?= \w+s\b))\b|^(?:what|which) (?!(?:is|was|does|has)\b)[a-z]+[^su']s\b"
     r"|\b(?!(?:is|was|its|his|has|this|does|as|times|plus|minus|series|gas|cos|axis|digits)\b)[a-z]+(?<![su'])s\b"
@@ -147,7 +149,7 @@ SECOND_ASK = re.compile(
     r"|\b(?:as well as|along with|together with|followed by)\b|, and (?:the|its|their) "
     r"(?!.*\b(?:is|are|was|were|has|have)\b)"
 )
-JOINT = re.compile(r"\b(?:and|or)\b|&|,\s*(?:§|\$?\d(?!\d\d\b)|the\b)")
+JOINT = re.compile(r"\band\b(?! a half)|\bor\b(?! (?:more|less|fewer|equal))|&|,\s*(?:§|\$?\d(?!\d\d\b)|the\b)")
 JOINING = _words(r"""
     between sum product difference ratio quotient average mean median total lcm gcd gcf hcf common both distance
     intersections? combined bounded enclosed formed through vertices sides legs ways using among than
@@ -162,8 +164,15 @@ RESTATING = re.compile(
 """After this, as in "It can be written as m/n. What is m + n?", a question only recasts the last one's value."""
 
 QUANTITY = re.compile(rf"[\d§]|\b{_any('one two three four five six seven eight nine ten twelve half twice dozen')}\b")
-PERSONAL = _words("i me my mine you your us our")
+PERSONAL = _words(r"i(?!\.e\b) me my mine you your us our")
 """With no quantity beside it, this marks a remark to the model, which may want anything of it."""
+
+CONDITION = _words(r"""
+    if when where given such so_that not inclusive exclusive in to at on as of for from by per after before is are has
+    have does do which whose that each all both no either i\.e please approximately exactly then and or \w+ing \w+ed
+""")
+"""How a part of the question may begin after a comma, if it has no quantity."""
+ADDITION = re.compile(r"(?:and )?(?:also|same|plus|with the|ditto|likewise|too)\b")
 
 SUM = re.compile(r"(?:§|[\d\s.+*/×÷^()!%-]{3,})\s*=?\s*\??")
 
@@ -191,11 +200,14 @@ FORM = re.compile(
     r")(?:,? please)?[.:!,]?\)?\.?"
 )
 """A sentence that says only how to set out the answer."""
+_IMPERSONAL = r"(?!.*\b(?:i(?!\.e)|me|my|us|also|too|same for|need\w*|want\w*)\b)"
 AFTERWORD = re.compile(
     rf"(?:{_SHAPES}(?![a-z])|[-+*/×÷^=()%,.\d\s])++"
-    r"|\(?(?:(?:you may )?assume|note|here|recall|where|take|ignore|for example|for instance|the notation"
-    r"|in other words|that is)\b.*"
-    r"|(?!.*\b(?:i|me|my|we|us|you|also|too|same for|then|need\w*|want\w*)\b)"
-    r"(?:\(.*\)\.?|(?=.*§).*\b(?:is|are|denotes|represents)\b.*)"
+    rf"|{_IMPERSONAL}(?=.*§).*\b(?:is|are|denotes|represents)\b.*"
 )
-"""What may follow the question: its formula, a unit, or a given."""
+"""A sentence that may follow the question: its formula, a unit, or a given."""
+NOTE = re.compile(
+    rf"{_IMPERSONAL}(?:[(\[].*[)\]][. §]*|(?:(?:you may )?assume|note|here|recall|where|take|ignore|for example"
+    r"|for instance|the notation|in other words|that is)\b.*)"
+)
+"""Or all the rest may be a note, in brackets or announced as one."""
