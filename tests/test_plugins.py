@@ -131,7 +131,7 @@ def requests(rng, count=8):
         Space(
             params=Space(preset=rng.choice(list(OUTPUTS))),
             output=[],
-            prompt=TOY.encode("So. " * rng.randrange(9)) + PROMPT,
+            prompt=TOY.encode("<pad>" * rng.randrange(9)) + PROMPT,
         )
         for _ in range(count)
     ]

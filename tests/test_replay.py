@@ -57,7 +57,7 @@ def test_a_probe_is_answered_by_the_last_scored_one_within_reach(probes, ends, a
     assert [(each["at"], each["answer"]) for each in row["probes"]] == [(END, answer)]
 
 
-@pytest.mark.parametrize("probes", [None, [], [probe(9, None, "dense")]])
+@pytest.mark.parametrize("probes", [None, [], 3, [[9, "19", "sure"]], [probe(9, None, "dense")]])
 def test_a_trace_without_confidences_goes_by_the_text_alone(probes):
     rows = replayed([{"problem": QUESTION, "thinking": thought, "probes": probes} for thought in (THOUGHT, BARE)])
     assert [(row["ended_at"], row["probes"]) for row in rows] == [(len(SOLUTION + RECHECK), []), (None, [])]
@@ -73,6 +73,12 @@ def test_a_trace_without_confidences_goes_by_the_text_alone(probes):
         ({"problem": QUESTION, "tools": [{"name": "f"}]}, False),
         ({"problem": QUESTION, "reasoning_effort": "high"}, False),
         ({"problem": QUESTION, "messages": [{"role": "user", "content": f"{QUESTION} Why?"}]}, False),
+        ({"messages": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": "19"}]}, True),
+        ({"messages": json.dumps([{"role": "user", "content": QUESTION}])}, True),
+        ({"messages": 2, "problem": QUESTION}, True),
+        ({"instruction": "Write to her teacher about the result.", "input": QUESTION}, False),
+        ({"prompt": ["You are helpful.", QUESTION]}, False),
+        ({"prompt": [1, 2, 3], "messages": ["a"]}, False),
         ({}, False),
     ],
 )
@@ -87,6 +93,20 @@ def test_nothing_is_cut_while_part_of_the_request_is_open(preset):
         earliest = case["thinking"].index(case["not_before"]) + len(case["not_before"])
         acts = [each["end"] for each in row["rechecks"] if each["action"] in ("end", "suppress")]
         assert min(acts, default=earliest) >= earliest, case["id"]
+
+
+@pytest.mark.parametrize("template", ["<think>{}</think>19", f"User: {'So. ' * 99}{QUESTION}\nAssistant: <think>{{}}"])
+def test_offsets_count_from_the_start_of_the_thought(template):
+    probes = [probe(END - 9, 0.2), probe(END + 1)], [probe(END), probe(END + 1, 0.2)]
+    rows = replayed([{"problem": QUESTION, "text": template.format(BARE), "probes": each} for each in probes])
+    assert [(row["ended_at"], row["probes"][0]["at"]) for row in rows] == [(None, END), (END, END)]
+
+
+def test_what_the_thought_said_long_ago_still_counts():
+    (row,) = replayed(
+        [all_sure({"problem": QUESTION, "thinking": f"The user also wants a note. {'So. ' * 900}{BARE}"})]
+    )
+    assert row["ended_at"] is None and "more to do" in row["rechecks"][0]["reason"]
 
 
 def test_it_is_the_request_that_protects_those_thoughts():
@@ -132,9 +152,7 @@ def test_what_follows_a_recheck_cannot_change_its_decision():
     ("fields", "cause"),
     [
         ({"probes": [{"at": "9"}]}, "probe 1 must be"),
-        ({"probes": 3}, "probe 1 must be"),
         ({"probes": [probe(1), probe(9, 97)]}, "'confidence' of probe 2"),
-        ({"messages": "How many?"}, "'messages' must be"),
         ({"format": "surefoot.record", "version": 2}, "upgrade surefoot"),
         ({"format": "surefoot.record", "version": 1, "decisions": [{"sentence": "Z.", "action": "end"}]}, "not in"),
     ],
@@ -162,6 +180,12 @@ def test_of_a_record_it_shows_what_happened_and_says_when_it_simulates():
         shown = [(row["preset"], row["simulated"], row["ended_at"]) for row in replayed(records, *flags)]
         assert shown == [("default", True, None), ("default", True, len(SOLUTION + RECHECK))]
         assert "simulated" in run(records, *flags).output
+
+
+def test_a_simulation_of_a_record_has_its_trial_answers():
+    served = record(f"{BARE[:END]} {CLOSING}\n", "applied")
+    served["decisions"][0]["trial"] = {"answer": "19", "confidence": 0.999}
+    assert [replayed([served], "--tau", tau)[0]["ended_at"] for tau in ("0.5", "1")] == [END, None]
 
 
 def test_a_version_1_record_still_opens():

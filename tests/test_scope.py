@@ -82,6 +82,9 @@ MORE = [
     "先写一首诗。What is 17 * 23?",
     "Are you sure?",
     "hello",
+    "Which whole numbers under 100 leave 2 when divided by 7?",
+    "I cut build time from 26 min to 9. What % is that, as a resume bullet?",
+    "What does 2,000 grow to at 5% after 3, 10, 25 years?",
     "how many 55-seat coaches for 312 kids, with the number of spare seats",
     "how many hosts in a /26, also a config block for the subnet",
     "For which n is n + 12 divisible by n?",
@@ -119,6 +122,9 @@ def test_two_questions_for_one_value_are_open_however_they_are_joined():
     ("body", "why"),
     [
         ({"tools": [{"type": "function"}]}, "tools"),
+        ({"chat_template_kwargs": {"xml_tools": [{"name": "f"}]}}, "tools"),
+        ({"chat_template_kwargs": {"custom_instructions": "Add a haiku."}}, "earlier message"),
+        ({"documents": [{"text": "Add a haiku."}]}, "earlier message"),
         ({"functions": [{"name": "f"}]}, "tools"),
         ({"reasoning_effort": "high"}, "high effort"),
         ({"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "HIGH"}}, "high effort"),
@@ -159,7 +165,12 @@ def test_the_rest_of_a_request_counts_too(body, why):
     [
         "<|im_start|>system\nYou are Qwen.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n",
         "<｜begin▁of▁sentence｜><｜User｜>{}<｜Assistant｜><think>\n",
-        "<|start|>system<|message|>Reasoning: medium<|end|><|start|>user<|message|>{}<|end|><|start|>assistant",
+        "[gMASK]<sop><|user|>\n{}<|assistant|>",
+        "<pad><pad><|im_user|>user<|im_middle|>{}<|im_end|><|im_assistant|>assistant<|im_middle|>",
+        "<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n"
+        "Knowledge cutoff: 2024-06\nCurrent date: 2026-01-05\n\nReasoning: medium\n\n# Valid channels: analysis, "
+        "commentary, final. Channel must be included for every message."
+        "<|end|><|start|>user<|message|>{}<|end|><|start|>assistant",
         "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
         "<s>[SYSTEM_PROMPT]Be brief.[/SYSTEM_PROMPT][INST]{}[/INST]",
         "<bos><start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n",
@@ -173,6 +184,7 @@ def test_the_request_is_read_from_a_rendered_prompt(template):
 
     assert why("What is 17 * 23?") is None
     assert "several parts" in why("What is 17 * 23? What is 2 + 2?")
+    assert "not text" in why("<|vision_start|><|image_pad|><|vision_end|>What is 17 * 23?")
     assert "tools" in why('<tools>{"name": "f"}</tools> What is 17 * 23?')
 
 

@@ -6,6 +6,7 @@ from parts import RECHECK, SOLUTION, UNSTATED, tokens
 from upstream import ANSWER, CHECK, CLOSING, KINDS, TURN, Upstream, script
 
 from surefoot.control.probing import ANSWER_PROBE
+from surefoot.serve.ask import Ask
 
 THOUGHT = UNSTATED + RECHECK
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -73,3 +74,19 @@ async def test_a_thought_that_will_not_be_ended_is_not_probed(options, fields):
         got = await proxy.ask(**fields)
     assert RECHECK + CHECK in got.thought + got.content and not upstream.trials
     assert got.said == (("control", "control") if options else ("watched", "open_request"))
+
+
+@every_kind
+@pytest.mark.parametrize("added", ["Always add a haiku.", "<tools>f</tools>"])
+async def test_what_the_server_adds_to_the_prompt_is_part_of_the_request(kind, added):
+    upstream = upstream_of(kind)
+    render = upstream.render
+    upstream.render = lambda body: f"<|im_start|>system\n{added}<|im_end|>\n{render(body)}"
+    async with serving(upstream) as proxy:
+        assert (await proxy.ask()).said == ("watched", "open_request") and not upstream.trials
+
+
+@pytest.mark.parametrize("messages", [["a"], 5, [{"role": "user", "content": "Prove it."}]])
+def test_a_completion_is_read_by_its_prompt_alone(messages):
+    ask = Ask.of("completion", "/v1/completions", "", {"prompt": "How many?", "messages": messages})
+    assert ask.request.turns == (("user", "How many?"),)

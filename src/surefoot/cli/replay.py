@@ -15,8 +15,8 @@ from surefoot.control.request import Request
 from surefoot.errors import SurefootError
 from surefoot.presets import DATA, Steering
 from surefoot.records.served import located
-from surefoot.records.traces import Trace, read_traces
-from surefoot.run.replay import recorded_answers, shadow_events
+from surefoot.records.traces import DEER, RecordedProbe, Trace, read_traces
+from surefoot.run.replay import recorded_answers, shadow_events, thought_start
 
 Fields = dict[str, Any]
 _INDENT = " " * 7
@@ -51,7 +51,7 @@ def command(
         if trace.record and not simulate:
             row = _row(trace, trace.record.get("preset"), happened, simulated=False)
             if not as_json:
-                totals += _show_record(row)
+                totals += _show_record(row, explain)
         else:
             events = _simulated(trace, happened, steering, question)
             rechecks = [as_fields(event, explain) for event in events if isinstance(event, Decision)]
@@ -70,12 +70,25 @@ def _simulated(trace: Trace, happened: list[Fields], steering: Steering, questio
     request = Request.of_body(trace.request)
     if question and not request.turns:
         request = Request.of_body(trace.request | {"messages": question})
-    return shadow_events(trace.text[:cut], steering, request, recorded_answers(trace.probes))
+    start = _start(trace)
+    probes = [probe._replace(at=probe.at + start) for probe in trace.probes]
+    return shadow_events(trace.text[:cut], steering, request, recorded_answers(probes or _trials(happened)))
+
+
+def _start(trace: Trace) -> int:
+    """Of the thought, from which the offsets of probes and of the ending count."""
+    return thought_start(trace.text) if trace.raw else 0
+
+
+def _trials(happened: list[Fields]) -> list[RecordedProbe]:
+    tried = ((each["end"], each["trial"]) for each in happened if "trial" in each)
+    return [RecordedProbe(at, DEER, trial["answer"], trial["confidence"]) for at, trial in tried]
 
 
 def _row(trace: Trace, preset: object, rechecks: list[Fields], simulated: bool) -> Fields:
-    ends = (each["end"] for each in rechecks if each["action"] == "end" and (simulated or _applied(each)))
-    probes = [{"at": each["end"], **each["trial"]} for each in rechecks if isinstance(each.get("trial"), dict)]
+    start = _start(trace)
+    ends = (each["end"] - start for each in rechecks if each["action"] == "end" and (simulated or _applied(each)))
+    probes = [{"at": each["end"] - start, **each["trial"]} for each in rechecks if "trial" in each]
     row = {"id": trace.id, "preset": preset, "simulated": simulated, "ended_at": next(ends, None)}
     return row | {"probes": probes, "rechecks": rechecks}
 
@@ -88,7 +101,7 @@ def _show_sentence(start: int, sentence: str, dim: bool = False) -> None:
     show(f"{start:>7}  {' '.join(sentence.split())}", dim=dim)
 
 
-def _show_record(row: Fields) -> Counter[str]:
+def _show_record(row: Fields, explain: bool) -> Counter[str]:
     show(f"Reply {row['id']}, as it was served under {row['preset']}", bold=True)
     for recheck in row["rechecks"]:
         _show_sentence(recheck["start"], recheck["sentence"], dim=recheck["action"] == "after_end")
@@ -96,6 +109,8 @@ def _show_record(row: Fields) -> Counter[str]:
         told = outcome and (outcome if _applied(recheck) else f"not applied ({outcome})")
         show(_INDENT, end="")
         mark_action(recheck["action"], ": ".join(str(each) for each in (told, recheck.get("reason")) if each))
+        if explain:
+            show(f"    trial answer: {recheck.get('trial', {}).get('answer', 'none')}; --simulate shows more", dim=True)
     if not row["rechecks"]:
         show(f"{_INDENT}  No rechecks.")
     show("")
@@ -124,6 +139,8 @@ def _show_simulation(trace: Trace, events: list[Event], explain: bool) -> Counte
     if ended_at is not None:
         show(f"{_INDENT}  The thought would end after {ended_at:,} of its {length:,} characters.")
     show("")
+    if trace.record and trace.record.get("injected"):  # how long it would have run is not known
+        return Counter()
     return Counter(traces=1, thought=length, cut=0 if ended_at is None else length - ended_at)
 
 

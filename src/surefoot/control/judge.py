@@ -20,6 +20,7 @@ from surefoot.control.protocols import (
     Recheck,
     Work,
 )
+from surefoot.text.asks import has_more_to_do
 from surefoot.text.sentences import Sentence
 
 _UNREAD = Reading(0.0, False)  # a line of code, or one that the driver had no time for
@@ -49,6 +50,7 @@ class Judge:
         self._before = ""
         self._position = 0
         self._answered = False
+        self._more_to_do = False
         self._rechecks = 0
         self._since_answer = 0
         self._open: tuple[Recheck, Estimate, Move] | None = None  # the recheck that the last sentence announced
@@ -60,6 +62,7 @@ class Judge:
         if not sentence.code:
             read = self._reader.read
             reading = ((yield partial(read, sentence)) or _UNREAD) if self._slow_reader else read(sentence)
+            self._more_to_do = self._more_to_do or has_more_to_do(sentence.text)
             if (stated := reading.candidate) and not self._answered:
                 self._answered = True
                 candidate = Candidate(stated.start, stated.end, stated.text)
@@ -99,6 +102,7 @@ class Judge:
             answered=self._answered,
             earlier=self._rechecks,
             since_answer=self._since_answer,
+            more_to_do=self._more_to_do,
         )
         self._rechecks += 1
         self._since_answer += self._answered

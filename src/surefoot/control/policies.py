@@ -8,7 +8,6 @@ from surefoot.control.probing import answer_probe, trial_answer
 from surefoot.control.protocols import Deciding, Estimate, Move, Recheck
 from surefoot.control.request import Request
 from surefoot.control.scope import why_open
-from surefoot.text.asks import has_more_to_do
 from surefoot.text.sentences import Sentence
 
 CLOSING = "That is already settled, so I will give the final answer now."
@@ -60,10 +59,9 @@ class EndWhenSure:
 
     def decide(self, recheck: Recheck, estimate: Estimate, onset: Sentence) -> Deciding:
         p = estimate.p_unnecessary
-        if not self._open and has_more_to_do(f"{recheck.before}{recheck.onset}"):
-            self._open = "the thought speaks of more to do than to find a value"
-        if self._open or estimate.doubt or p is None:
-            return Move("abstain", self._open or estimate.doubt or "no estimate")
+        why = self._open or ("the thought speaks of more to do than to find a value" if recheck.more_to_do else None)
+        if why or estimate.doubt or p is None:
+            return Move("abstain", why or estimate.doubt or "no estimate")
         if p <= self.tau:
             return Move("keep", f"checks like this can matter: {p:.2f} is not above τ = {self.tau:g}")
         if self.needs_answer and not recheck.answered:

@@ -45,6 +45,8 @@ class Recheck:
     """Rechecks before this one."""
     since_answer: int = 0
     """How many of those followed the candidate answer."""
+    more_to_do: bool = False
+    """Whether the thought has spoken of something else that the request wants."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.text.turns import Turn, shows_tools, turns_in
+from surefoot.text.turns import UNREADABLE, Turn, shows_tools, turns_in
 
 Messages = Sequence[Mapping[str, Any]]
 LONGEST = 20_000
 """Characters of a conversation. A longer one is not read."""
-UNREADABLE = "\ufffc"
-"""Stands for a part of a message that is not text, such as an image."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,25 +45,33 @@ class Request:
         else:
             raise SurefootError("The messages must be a list of objects with `role` and `content`.")
         read = sum(len(turn.text) for turn in turns) <= LONGEST
-        shown = read and any(map(shows_tools, (prompt, *(turn.text for turn in turns))))
-        return cls(tuple(turns), bool(tools) or shown, schema, None if effort is None else str(effort).lower())
+        shown = read and any(shows_tools(turn.text) for turn in turns)
+        request = cls(tuple(turns), bool(tools) or shown, schema, None if effort is None else str(effort).lower())
+        return request.as_rendered(prompt) if read else request
+
+    def as_rendered(self, prompt: str) -> "Request":
+        """With the tools and the system prompt that a template or a server may have added."""
+        if len(prompt) > 2 * LONGEST:
+            return replace(self, turns=(Turn("system", prompt), *self.turns))
+        added = [turn for turn in turns_in(prompt) if turn.role in ("system", "developer") and turn not in self.turns]
+        return replace(self, turns=(*added, *self.turns), tools=self.tools or shows_tools(prompt))
 
     @classmethod
     def of_body(cls, body: Mapping[str, Any]) -> "Request":
         """From the fields of an OpenAI-style or Ollama request, or of a trace that keeps them."""
-        prompt, messages = body.get("prompt"), body.get("messages")
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
-            prompt = prompt[0]
+        prompt, template = body.get("prompt"), body.get("chat_template_kwargs")
+        prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+        template = template if isinstance(template, Mapping) else {}
         request = cls.of(
-            messages or (prompt if isinstance(prompt, list) else None),
+            body.get("messages"),
             prompt=prompt if isinstance(prompt, str) else "",
-            tools=body.get("tools") or body.get("functions"),
+            tools=body.get("tools") or body.get("functions") or any(template[k] for k in template if "tools" in k),
             schema=_schema(body),
             effort=_effort(body),
         )
-        if isinstance(system := body.get("system"), str) and request.turns:
-            return replace(request, turns=(Turn("system", system), *request.turns))
-        return request
+        orders = (body.get("system"), template.get("custom_instructions"), body.get("documents"))
+        added = (Turn("system", _text({"content": each})) for each in orders if each)
+        return replace(request, turns=(*added, *request.turns)) if request.turns else request
 
 
 def _text(message: Mapping[str, Any]) -> str:

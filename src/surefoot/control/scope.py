@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
-from surefoot.control.request import LONGEST, UNREADABLE, Request, is_modest
+from surefoot.control.request import LONGEST, Request, is_modest
 from surefoot.text import asks
-from surefoot.text.turns import Turn
+from surefoot.text.turns import UNREADABLE, Turn
 
 LONGEST_QUESTION = 6_000
 """Characters. More is not read."""

@@ -28,7 +28,16 @@ def located(record: dict[str, Any], where: str) -> Iterator[dict[str, Any]]:
 
 
 def _is_decision(given: object) -> bool:
-    return isinstance(given, dict) and all(isinstance(given.get(name), str) for name in ("sentence", "action"))
+    match given:
+        case {"sentence": str(), "action": str(), "trial": trial}:
+            return (
+                isinstance(trial, dict)
+                and isinstance(trial.get("confidence", ""), int | float | None)
+                and "answer" in trial
+            )
+        case {"sentence": str(), "action": str()}:
+            return True
+    return False
 
 
 def _injected(record: dict[str, Any]) -> list[str]:

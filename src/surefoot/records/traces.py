@@ -1,6 +1,8 @@
 """Recorded traces, under the field names that engines and data sets use for them."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ _REQUEST_FIELDS = (
     *("messages", "prompt", "system", "tools", "functions", "schema", "response_format", "json_schema", "format"),
     *("structured_outputs", "effort", "reasoning_effort", "reasoning", "think", "chat_template_kwargs"),
 )
+_ROLES = {"system": "system", "human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
 _PROBE_FIELDS = ("at", "answer", "confidence")
 DEER = "deer"
 """The kind of probe that has a confidence."""
@@ -42,6 +45,8 @@ class Trace(NamedTuple):
     record: dict[str, Any] | None
     """The whole row, if the proxy wrote it."""
     where: str
+    raw: bool
+    """Whether `text` is a whole output, in which the thought may start later."""
 
 
 def read_traces(path: Path, on_error: OnError = fail) -> Iterator[Trace]:
@@ -62,7 +67,8 @@ def read_traces(path: Path, on_error: OnError = fail) -> Iterator[Trace]:
         empty = False
         given = row.fields.get("id")
         record = row.fields if row.fields.get("format") == served.FORMAT else None
-        yield Trace(row.number if given is None else given, text, request, probes, record, row.where)
+        raw = not any(row.fields.get(name) is text for name in THINKING_FIELDS)
+        yield Trace(row.number if given is None else given, text, request, probes, record, row.where, raw)
     if empty:
         raise SurefootError(f"{'Standard input' if str(path) == '-' else path} holds no traces.")
 
@@ -75,24 +81,39 @@ def _request_of(row: Row) -> dict[str, Any]:
         request.pop("format", None)
     if isinstance(request.get("tools"), str) and request["tools"].strip().lower() in ("", "[]", "false", "null"):
         del request["tools"]
-    if isinstance(prompt := request.get("prompt"), list) and all(isinstance(each, dict) for each in prompt):
-        request.setdefault("messages", request.pop("prompt"))
-    elif not isinstance(prompt, str) and not (isinstance(prompt, list) and all(isinstance(p, str) for p in prompt)):
-        request.pop("prompt", None)  # token ids
-    messages = request.get("messages", [])
-    if not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
-        raise SurefootError(f"{row.where}: 'messages' must be a list of objects with 'role' and 'content'.")
-    while messages and messages[-1].get("role") == "assistant":  # a data set's own reply
-        request["messages"] = messages = messages[:-1]
-    question = next((each for each in map(row.fields.get, QUESTION_FIELDS) if isinstance(each, str) and each), None)
-    if question and not (messages or request.get("prompt")):
-        request["prompt"] = question  # which may be a whole conversation, as a template wrote it
-    return request
+    prompt = request.pop("prompt", None)
+    asked = (row.fields.get(name) for name in QUESTION_FIELDS)
+    question = next((each for each in asked if isinstance(each, str) and each), "")
+    if isinstance(instruction := row.fields.get("instruction"), str):
+        question = f"{instruction}\n\n{question}".strip()
+    # A question is read as a prompt, since it may be a whole conversation as a template wrote it.
+    prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str) else prompt
+    messages = _messages_in(request.get("messages")) or _messages_in(prompt)
+    return request | {"messages": messages, "prompt": prompt if isinstance(prompt, str) and prompt else question}
+
+
+def _messages_in(given: Any) -> list[dict[str, Any]]:
+    """Without a data set's own reply. Empty if the field holds something else, which leaves the request unknown."""
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given)
+    if not (isinstance(given, list) and all(isinstance(each, dict) for each in given)):
+        return []
+    messages = [
+        each if "role" in each else {"role": _ROLES.get(str(each.get("from")), "tool"), "content": each.get("value")}
+        for each in given
+    ]
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return messages
 
 
 def _probes_of(row: Row) -> list[RecordedProbe]:
-    given, probes = row.fields.get("probes") or [], []
-    for number, probe in enumerate(given if isinstance(given, list) else [None], 1):
+    """A field of that name with no offsets in it is someone else's."""
+    given, probes = row.fields.get("probes"), []
+    if not (isinstance(given, list) and any(isinstance(each, dict) and "at" in each for each in given)):
+        return []
+    for number, probe in enumerate(given, 1):
         at, answer, confidence = (probe.get(name) if isinstance(probe, dict) else None for name in _PROBE_FIELDS)
         if type(at) is not int or at < 0:
             raise SurefootError(f"{row.where}: probe {number} must be an object whose 'at' is an offset.")

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from surefoot.control.controller import BaseController
@@ -15,7 +16,7 @@ from surefoot.control.request import Messages, Request
 from surefoot.experience.pool import Pool
 from surefoot.presets import DEFAULT, FilePath, Steering
 from surefoot.records.traces import DEER, RecordedProbe
-from surefoot.text.thinking import HARMONY, TAGS, Format
+from surefoot.text.thinking import HARMONY, TAGS, Format, Splitter
 
 REACH = 300
 """Characters before a probe in which a recorded one may stand for it."""
@@ -38,6 +39,11 @@ def reply_in(text: str) -> tuple[str, Format | None]:
         else:
             opened = HARMONY if "<|end|>" in text else TAGS
     return text, opened
+
+
+def thought_start(text: str) -> int:
+    reply, opened = reply_in(text)
+    return sum(len(text) for _, text in takewhile(lambda pair: pair[0] != "thinking", Splitter(opened).feed(reply)))
 
 
 def recorded_answers(probes: Sequence[RecordedProbe]) -> Answerer | None:

@@ -55,6 +55,7 @@ async def _run_all(strands: list[Strand]) -> None:
 
 
 def _account_for(job: Job, strands: list[Strand], account: Account, keep_text: bool) -> None:
+    account.request = strands[0].request
     ledgers = [strand.tally.ledger for strand in strands]
     rereads = [ledger.reread for ledger in ledgers if ledger.reread is not None]
     if all(strand.ending for strand in strands):

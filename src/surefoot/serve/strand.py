@@ -34,6 +34,7 @@ class _Declined(Exception):
 class Strand:
     def __init__(self, job: Job, index: int, footing: Footing) -> None:
         self._job, self.footing = job, footing
+        self.request = job.ask.request.as_rendered(footing.prompt.text)
         self.tally = Tally()
         self.transcript = Transcript(
             *(job.wire, index, self._controller, footing.prompt.text, footing.style, job.ask.stops),
@@ -52,7 +53,7 @@ class Strand:
 
     def _controller(self, opened: Format | None) -> BaseController:
         job = self._job
-        parts, probes = job.steering.parts(job.ask.request), not (job.ask.structured or job.control)
+        parts, probes = job.steering.parts(self.request), not (job.ask.structured or job.control)
         return BaseController(*parts, opened=opened, shadow=job.control, defer=True, probes=probes)
 
     async def run(self) -> None:

@@ -71,7 +71,7 @@ def asks_for_nothing(instructions: str) -> bool:
     """Whether a system prompt says only who the model is, and how to set out an answer."""
     text = book.TEMPLATES_OWN.sub("", _BOX.sub("a box", instructions).lower())
     lines = (line.strip("# ") for line in text.splitlines())
-    sentences = (each for line in lines if not _is_inert(line) for each in re.split(r"(?<=[.!]) +", line))
+    sentences = (each for line in lines for each in re.split(r"(?<=[.!]) +", line))
     return all(map(_is_inert, sentences))
 
 
@@ -93,7 +93,8 @@ def _is_given(sentence: str) -> bool:
     """Whether what comes before the question only sets out its facts."""
     if FORMULA not in sentence and any(book.ORDER.match(clause) for clause in re.split("[,:] ", sentence)[1:]):
         return False
-    if re.match(r"[^\d§]*\b(?:this|it)\b[^\d§]*: ", sentence):  # how the model is to go about it
+    heading, colon, _ = sentence.partition(": ")
+    if colon and FORMULA not in heading and re.search(r"\b(?:this|it|for my|for our)\b", heading):  # what it is for
         return False
     return not any(map(_is_remark, _CLAUSE_END.split(sentence.lower())))
 

@@ -58,14 +58,16 @@ IDENTITY = re.compile(
     r"you(?: are|'re) [\w '-]{1,60}"
     r"(?:, (?:an? [\w '-]{1,40}|(?:created|made|built|trained|developed) by [\w -]{1,30}))?\.?"
     r"|(?:knowledge cutoff|current|today)(?: date)?: [\w ,-]+|reasoning(?: mode)?: (?:low|medium|/think)"
-    r"|metadata|(?:custom )?instructions|detailed thinking on|valid channels: [\w ,]+\. channel must be [\w ]+\."
+    r"|metadata|(?:custom )?instructions|detailed thinking on|\W+"
 )
 """A line or a sentence of a system prompt that asks for nothing."""
 ROLE_WITH_A_TASK = _words(
     "who that which whose always never must reviewer checker auditor writer poet programmer coder"
 )
-TEMPLATES_OWN = re.compile(r"your role as an assistant involves .{0,1300}? to reach the conclusion\.")
-"""SmolLM3's template adds these instructions to a chat that has none."""
+TEMPLATES_OWN = re.compile(
+    r"your role as an assistant involves .{0,1300}? to reach the conclusion\.|valid channels: .{0,99}? every message\."
+)
+"""What the templates of SmolLM3 and gpt-oss add to every chat."""
 
 _FIND = _any(r"find compute calculate determine evaluate simplify solve convert work_out count estimate approximate")
 _OTHER_VERBS = _any(r"""
@@ -131,7 +133,8 @@ END_OF_HEAD = re.compile(
 )
 COUNT = re.compile(r"how |count |convert |simplify |evaluate |express |what are the (?:\w+ ){1,2}digits ")
 PLURAL = re.compile(
-    r"\b(?:are|were|all|every|each|both|possible(?= \w+s\b))\b|^(?:what|which) (?!(?:is|was|does|has)\b)[a-z]+[^su']s\b"
+    r"\b(?:are|were|all|every|each|both|possible(?= \w+s\b))\b"
+    r"|^(?:what|which) (?:(?!(?:is|was|does|has)\b)[\w-]+ ){0,2}(?!(?:is|was|does|has)\b)[a-z]+[^su']s\b"
     r"|\b(?!(?:is|was|its|his|has|this|does|as|times|plus|minus|series|gas|cos|axis|digits)\b)[a-z]+(?<![su'])s\b"
     r"(?!'| [a-z])"
 )
@@ -143,7 +146,8 @@ SECOND_ASK = re.compile(
     rf"(?:[,:(]|\band|\bthen|\bplus|\bbut| - |—|&)\s*{_OPENER}(?:(?:by|at|in|for|to) )?"
     rf"(?:(?!which|who)(?:{_WH}|{_FIND}|{_OTHER_VERBS})\b|whether\b)"
     rf"|\band (?:which|who|when|where) (?:one|{_AUXILIARY} {_SUBJECT})\b|\band (?:also|if so|if not|who)\b"
-    r"|\b(?:vs|versus|etc|and so on|hence|thus|and the rest)\b|[a-z]{4}/[a-z]+(?:ly|/)"
+    r"|\b(?:vs|versus|etc|and so on|hence|thus|and the rest)\b|[a-z]{4}/[a-z]+(?:ly|/)|\bper [a-z]+/[a-z]| \+ [a-z]{4}"
+    r"|\b(?:after|over|at) \d+, \d+\b(?<!\d{3})"
     r"|. (?:how (?:many|much|long|far|old)|what(?: is|'?s| are| do| does| will| would))\b"
     rf"|\band {_AUXILIARY} (?:{_SUBJECT}|that|the|§|\d)"
     r"|\b(?:as well as|along with|together with|followed by)\b|, and (?:the|its|their) "
@@ -172,7 +176,6 @@ CONDITION = _words(r"""
     have does do which whose that each all both no either i\.e please approximately exactly then and or \w+ing \w+ed
 """)
 """How a part of the question may begin after a comma, if it has no quantity."""
-ADDITION = re.compile(r"(?:and )?(?:also|same|plus|with the|ditto|likewise|too)\b")
 
 SUM = re.compile(r"(?:§|[\d\s.+*/×÷^()!%-]{3,})\s*=?\s*\??")
 
@@ -187,6 +190,7 @@ _SHAPES = _any(r"""
     feet foot miles? hours? minutes? seconds? per cm km kg where are is integers positive real but do not include sign
     symbol rational rationalized denominator exponents? written be should must may \d+ § [a-z]
 """)
+ADDITION = re.compile(rf"(?:and )?(?:also|same|plus|with the|ditto|likewise|too|as an? (?!{_SHAPES}\b))\b")
 FORM = re.compile(
     r"\(?(?:(?:please|and|then|remember to|now),? )*(?:"
     rf"(?:(?:let'?s )?(?:reason|think|work)(?: it)?(?: out| through)? step[- ]by[- ]step,? (?:and )?)?"

@@ -3,16 +3,19 @@
 import re
 from typing import NamedTuple
 
+UNREADABLE = "\ufffc"
+"""Stands for a part of a message that is not text, such as an image."""
 _ROLE = "system|developer|user|human|assistant|model|tool|observation|ipython"
 _TEMPLATED = re.compile(
-    rf"(?:<\|im_start\|>|<\|start\|>|<\|start_header_id\|>|<start_of_turn>|<\|turn>) ?(\w+)"
+    rf"(?:<\|im_(?:start|system|user|assistant)\|>|<\|start\|>|<\|start_header_id\|>|<start_of_turn>|<\|turn>) ?(\w+)"
     rf"|<[|｜]({_ROLE})[|｜]>|\[(/?INST|SYSTEM_PROMPT)\]",
     re.IGNORECASE,
 )
 _PLAIN = re.compile(rf"^(?:### )?({_ROLE}|question|problem|answer|solution|response|q|a) ?:", re.I | re.MULTILINE)
 _MARKER = re.compile(
-    r"<\|?/?[\w▁]{1,40}\|>|<｜[\w▁]{1,40}｜>|</?(?:s|bos|think|end_of_turn)>|\[/?(?:THINK|SYSTEM_PROMPT)\]"
+    r"<\|?/?[\w▁]{1,40}\|>|<｜[\w▁]{1,40}｜>|</?(?:s|bos|think|end_of_turn|pad|sop)>|\[/?(?:THINK|SYSTEM_PROMPT|gMASK)\]"
 )
+_MEDIA = re.compile(r"<\|?(?:image|audio|video|vision|start_of_image|__media__)\w*\|?>|\[IMG\]")
 _CHANNEL = re.compile(r"<\|channel\|>\s*\w+")
 _SAME = {
     **dict.fromkeys(("human", "inst", "question", "problem", "q"), "user"),
@@ -29,10 +32,14 @@ class Turn(NamedTuple):
 
 
 def turns_in(prompt: str) -> list[Turn]:
-    """Without the reply that the prompt opens. A prompt with no known markers is all the user's."""
+    """Without the reply that the prompt opens. A prompt with no known markers is all the user's.
+
+    What comes before the first marker has the role "lead": some templates put the system prompt there.
+    """
+    prompt = _MEDIA.sub(UNREADABLE, prompt)
     templated = list(_TEMPLATED.finditer(prompt))
     marks = templated or list(_PLAIN.finditer(prompt))
-    roles = ["system" if templated else "user", *(mark[mark.lastindex or 0].lower() for mark in marks)]
+    roles = ["lead" if templated else "user", *(mark[mark.lastindex or 0].lower() for mark in marks)]
     starts = [0, *(mark.end() for mark in marks)]
     ends = [*(mark.start() for mark in marks), len(prompt)]
     texts = (_MARKER.sub(" ", _CHANNEL.sub(" ", prompt[start:end])) for start, end in zip(starts, ends, strict=True))

@@ -26,7 +26,7 @@ GREETING = [{"role": "user", "content": "Hi"}]
 @dataclass(slots=True)
 class Prompt:
     text: str
-    """Only its end, where there are ids."""
+    """Where there are ids, it may be only the end."""
     ids: Sequence[int] | None = None
     tokens: int | None = None
 

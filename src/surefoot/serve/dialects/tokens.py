@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, ClassVar
 
+from surefoot.control.request import LONGEST
+from surefoot.control.scope import why_open
 from surefoot.serve.ask import Body
 from surefoot.serve.dialects.base import GREETING, UNTOLD, Dialect, Order, Prompt, Rules, Written
 from surefoot.serve.faults import Refused, Unsteerable
@@ -35,12 +37,14 @@ class _Tokens(Dialect):
 
     async def _render_chat(self) -> Prompt:
         ids = await self._tokenize(self._chat_to_render())
-        tail, known = tuple(ids[-_TAIL:]), self._card.tails
+        # Only a thought that might be ended needs the whole text, to see what the template has added to the request.
+        whole = len(ids) <= LONGEST and not why_open(self._ask.request)
+        tail, known = tuple(ids if whole else ids[-_TAIL:]), self._card.tails
         if (text := known.get(tail)) is None:
             reply = await self._call("/detokenize", self._named({"tokens": tail} | self._detokenize))
             with expecting("a prompt"):
                 text = reply[self._text_field] + ""
-            if len(known) < _MOST_TAILS:
+            if len(known) < _MOST_TAILS and not whole:
                 known[tail] = text
         return Prompt(text, ids, len(ids))
 
