@@ -2,7 +2,7 @@
 
     python benchmarks/samples.py CORPUS_FOLDER OUTPUT_FOLDER
 
-`excerpts` has passages around one recheck each, for a judge. `short` has the shortest whole traces, for probes.
+`excerpts` has passages around one recheck each, for a judge.
 """
 
 import random
@@ -52,9 +52,6 @@ def main(source, out):
         ]
         drawn.append([excerpt(*pair) for pair in random.Random(0).sample(short, EACH)])
     write(out / "excerpts", *(kind[2:] for kind in drawn))  # the prompts were tried on the first ones
-    by_length = sorted((trace for trace in corpus if trace.rechecks), key=lambda trace: len(trace.thinking))
-    kinds = ([t for t in by_length if any(c.outcome == "necessary" for c in t.rechecks) == found] for found in (1, 0))
-    write(out / "short", *(kind[:EACH] for kind in kinds))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ class EverySentence(Keyword):
 
 async def test_a_live_stream_is_cut_and_resumed_from_the_cache(engine):
     """This model doesn't think, so its whole reply is taken for a thought and its first sentence for a recheck."""
-    watch = controller(policy=Suppress(0.8, "Next, the", 3, most=1), detector=EverySentence(), opened=TAGS)
+    watch = controller(policy=Suppress(0.8, "Next, the", 1000), detector=EverySentence(), opened=TAGS)
     start = [Piece("Once upon a time, there", 6)]
     run = Run(engine, STORY, lambda _: watch, Sampling(max_tokens=110, temperature=0), prefix=start)
     reply = await run.finish()
@@ -89,14 +89,18 @@ async def test_the_model_makes_sense_and_characters_that_span_tokens_arrive_whol
 
 
 async def test_the_shipped_default_ends_a_thought_on_the_embedded_engine(monkeypatch):
-    """A grammar makes the real engine write a known thought. The answer after the cut is the model's own."""
+    """Grammars make the real engine write a known thought. The answer after the cut is the model's own."""
     async with connect(model=MODEL, window=2048) as engine:
-        stream, grammars = engine._http.stream, [{"grammar": f"root ::= {json.dumps(OUTPUT)}"}]
+        stream, grammars = (
+            engine._http.stream,
+            [{"grammar": f"root ::= {json.dumps(each)}"} for each in ("19}", OUTPUT)],
+        )
         monkeypatch.setattr(engine._http, "stream", lambda path, body: stream(path, body | (grammars or [{}]).pop()))
+        monkeypatch.setattr("surefoot.control.policies.SURE", 0.0)  # this model is sure of nothing
         reply = await asolve("How many pencils?", engine=engine, sampling=Sampling(max_tokens=500, seed=1))
     assert reply.thinking.startswith(SOLUTION + RECHECK) and "Four times" not in reply.thinking
     assert [(outcome.decision.action, outcome.status) for outcome in reply.outcomes] == [("end", "applied")]
-    assert reply.answer
+    assert reply.answer and 0 < reply.decisions[0].trial.confidence < 1
 
 
 async def test_a_damaged_gguf_gets_a_sentence(tmp_path):
