@@ -1,6 +1,7 @@
 """The examples in docs/python.md run as they stand, and the published savings are true."""
 
 import asyncio
+import json
 import re
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from scripted import Scripted
 import surefoot
 from surefoot.report.summary import Summary
 
-PAGE = (Path(__file__).parents[1] / "docs" / "python.md").read_text("utf-8")
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs" / "python.md").read_text("utf-8")
 SOLVE, CONNECT, REPLAY, DRIVE, BUILD = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -48,16 +50,24 @@ def test_every_public_name_is_documented():
     assert [name for name in surefoot.__all__ if not re.search(rf"[`.]{name}\b", PAGE)] == []
 
 
-@pytest.mark.parametrize(
-    ("run", "heading"), [("live-test", "## Live saving"), ("live-tune", "### The development set")]
-)
+def text_of(name):
+    return (ROOT / name).read_text("utf-8").replace("*", "").replace("−", "-")
+
+
+@pytest.mark.parametrize(("run", "heading"), [("live-test", "## Live runs"), ("live-tune", "### The paper's method")])
 def test_the_published_savings_are_those_of_the_stored_run(run, heading):
-    root = Path(__file__).parents[1]
-    results, readme = ((root / name).read_text("utf-8").replace("*", "") for name in ("docs/results.md", "README.md"))
-    for name, figures in Summary.of(root / "benchmarks" / "results" / run).methods.items():
-        row = next(line for line in results.partition(heading)[2].splitlines() if line.startswith(f"| `{name}`"))
+    lines = text_of("docs/results.md").partition(heading)[2].splitlines()
+    for name, figures in Summary.of(ROOT / "benchmarks" / "results" / run).methods.items():
+        row = next(line for line in lines if line.startswith(f"| `{name}`"))
         assert f"| {figures.right} |" in row and f"| {figures.tokens:,.0f} |" in row
         if pair := figures.against_base:
             low, high = (f"{100 * end:+.0f}" for end in pair.tokens_interval)
-            change = f"{pair.tokens_change:+.0%} ({low} to {high})".replace("-", "−")
-            assert change in row and (run != "live-test" or f"| {figures.right} | {change} |" in readme)
+            assert f"{pair.tokens_change:+.0%} ({low} to {high})" in row
+
+
+def test_the_published_estimates_are_those_of_the_benchmark():
+    for name, arm in json.loads((ROOT / "benchmarks" / "results" / "endings.json").read_text())["arms"].items():
+        low, high = (f"{100 * end:.0f}" for end in arm["saved"]["interval"])
+        cells = f"| {arm['saved']['value']:.1%} ({low} to {high}) | {arm['lost']['value']:.1%} ("
+        assert cells in text_of("docs/results.md"), name
+        assert cells in text_of("README.md") or name not in ("default", "no probes")

@@ -31,6 +31,7 @@ def engine(request, tmp_path_factory):
 @pytest.fixture
 async def proxy(engine, monkeypatch):
     monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 30)  # a busy test machine is no reason not to cut
+    monkeypatch.setattr("surefoot.serve.trial.SECONDS", 120)  # nor is a first probe for which vLLM compiles
     async with serving(engine[1], model="parrot") as caller, caller.openai(servers.KEY) as client:
         caller.client, caller.engine = client, engine[0]
         yield caller

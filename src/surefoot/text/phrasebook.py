@@ -23,8 +23,7 @@ _CHECK = r"""
 """
 _DOUBT = r"""
     mistakes? claim(?:s|ed)? (?:is|are|was|went|looks?|seems?)_(?:\w+_)?(?:wrong|correct|right)(?=[.?!,])
-    (?:looks?|seems?)_off
-    (?:correct|right|actual|true)_(?:answer|total|figure|amount|result)
+    (?:looks?|seems?)_off (?:correct|right|actual|true)_(?:answer|total|figure|amount|result)
     (?:i|my_\w+|our_\w+|the_(?:book|key|teacher))_(?:got|gets?|calculated|thinks?|says|said|wrote)
 """
 _CARE = r"""
@@ -148,6 +147,7 @@ SECOND_ASK = re.compile(
     rf"|\band (?:which|who|when|where) (?:one|{_AUXILIARY} {_SUBJECT})\b|\band (?:also|if so|if not|who)\b"
     r"|\b(?:vs|versus|etc|and so on|hence|thus|and the rest)\b|[a-z]{4}/[a-z]+(?:ly|/)|\bper [a-z]+/[a-z]| \+ [a-z]{4}"
     r"|\b(?:after|over|at) \d+, \d+\b(?<!\d{3})"
+    r"|(?<!\bto) (?:find|compute|calculate|evaluate|solve) "
     r"|. (?:how (?:many|much|long|far|old)|what(?: is|'?s| are| do| does| will| would))\b"
     rf"|\band {_AUXILIARY} (?:{_SUBJECT}|that|the|§|\d)"
     r"|\b(?:as well as|along with|together with|followed by)\b|, and (?:the|its|their) "
@@ -181,14 +181,15 @@ SUM = re.compile(r"(?:§|[\d\s.+*/×÷^()!%-]{3,})\s*=?\s*\??")
 
 _ANSWER = r"(?:your|the|a) (?:final |numerical |numeric |exact )*(?:answer|result|response|number|value)"
 _SHAPES = _any(r"""
-    a an the as in to of into inside within with without using on its own at end last line form format terms only just
-    single one no and or box boxed tags? braces number numbers numeral integer whole decimal decimals fraction common
-    mixed improper simplest simplified lowest reduced radical exact exactly nearest closest tenths? hundredths?
-    thousandths? ten hundred thousand cent dollar cents dollars percent percentage degrees? radians units? square cubic
-    places? digits? significant figures two three four rounded expressed scientific notation interval base latex
-    standard ordered pair nothing else words text explanation commas pi (?:centi|kilo|milli)?met(?:er|re)s? inch(?:es)?
-    feet foot miles? hours? minutes? seconds? per cm km kg where are is integers positive real but do not include sign
-    symbol rational rationalized denominator exponents? written be should must may \d+ § [a-z]
+    (?:no|without)_(?:explanation|text) a an the as in to of into inside within with without using on its own at end
+    last line form format terms only just single one no and(?=_[a-z§](?![a-z])) box boxed tags? braces number numbers
+    numeral integer whole decimal decimals fraction common mixed improper simplest simplified lowest reduced radical
+    exact exactly nearest closest tenths? hundredths? thousandths? ten hundred thousand cent dollar cents dollars
+    percent percentage degrees? radians units? square cubic places? digits? significant figures two three four rounded
+    expressed scientific notation interval base latex standard ordered pair nothing else words commas pi
+    (?:centi|kilo|milli)?met(?:er|re)s? inch(?:es)? feet foot miles? hours? minutes? seconds? per cm km kg where are is
+    integers positive real but do not include sign symbol rational rationalized denominator exponents? written be should
+    must may \d+ § [a-z]
 """)
 ADDITION = re.compile(rf"(?:and )?(?:also|same|plus|with the|ditto|likewise|too|as an? (?!{_SHAPES}\b))\b")
 FORM = re.compile(
