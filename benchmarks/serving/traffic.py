@@ -144,7 +144,7 @@ class _Engine(asyncio.Protocol):
             data = _event([sure | {"logprobs": {"token_logprobs": [0.0, 0.0]}}], False) + b"data: [DONE]\n\n"
             self.transport.write(_HEAD + _framed(data) + b"0\r\n\r\n")
             return
-        if path.endswith("completions"):
+        if path.endswith("completions") and "min_tokens" not in body:  # which asks for a limit, and there is none
             self._begin(prompt, "messages" in body, body.get("max_tokens"))
             return
         reply = {"data": [{"id": "m", "owned_by": "vllm", "max_model_len": 32768}]}
