@@ -128,8 +128,8 @@ class Steering:
 
     @property
     def threshold(self) -> float:
-        """What an estimate must pass before anything is done. It is 1 for a risk that the pool can't bound."""
-        return self.tau if self.risk is None else max(self.tau, self.risks.threshold(self.risk) or 1.0)
+        """What an estimate must pass before anything is done."""
+        return self.tau if self.risk is None else self.risks.least(self.risk, self.tau)
 
     def ready(self) -> "Steering":
         """Do now what the first recheck would otherwise wait for."""
@@ -141,11 +141,10 @@ class Steering:
         preset, tau = self.preset, self.threshold
         if preset.signal is not None:
             return Suppress(tau, preset.signal, preset.cooldown)
-        alone = max(tau, self.risks.threshold(TEXT_ONLY_RISK) or 1.0)
         return EndWhenSure(
             request=request,
             tau=tau,
-            tau_alone=alone,
+            tau_alone=self.risks.least(TEXT_ONLY_RISK, tau),
             needs_answer=self.risk is not None,
             probes_left=preset.most_probes,
         )

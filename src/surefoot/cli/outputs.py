@@ -5,13 +5,11 @@ from pathlib import Path
 
 import click
 
-from surefoot.study.corpus import LABELS, MANIFEST, TRACES
-from surefoot.study.store import REPLIES
+from surefoot.study.store import FILES
 
 overwrite = click.option("--overwrite", is_flag=True, help="Replace a file that is in the way, unless it is an input.")
 
 
 def files_of(sources: Iterable[Path]) -> list[Path]:
     """Those that are read from each source, which is a file or a corpus."""
-    names = (MANIFEST, TRACES, f"{TRACES}.gz", LABELS, REPLIES)
-    return [file for each in sources for file in ([each / name for name in names] if each.is_dir() else [each])]
+    return [file for each in sources for file in ([each / name for name in FILES] if each.is_dir() else [each])]

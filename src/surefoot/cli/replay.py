@@ -48,14 +48,15 @@ def command(
         except SurefootError as error:
             skip(error)
             continue
+        start = thought_start(trace.text) if trace.raw else 0  # from which probes and the ending count
         if trace.record and not simulate:
-            row = _row(trace, trace.record.get("preset"), happened, simulated=False)
+            row = _row(trace, start, trace.record.get("preset"), happened, simulated=False)
             if not as_json:
                 totals += _show_record(row, explain)
         else:
-            events = _simulated(trace, happened, steering, question)
+            events = _simulated(trace, start, happened, steering, question)
             rechecks = [as_fields(event, explain) for event in events if isinstance(event, Decision)]
-            row = _row(trace, steering.preset.name, rechecks, simulated=True)
+            row = _row(trace, start, steering.preset.name, rechecks, simulated=True)
             if not as_json:
                 totals += _show_simulation(trace, events, explain)
         if as_json:
@@ -64,20 +65,16 @@ def command(
     ctx.exit(skip.finish())
 
 
-def _simulated(trace: Trace, happened: list[Fields], steering: Steering, question: str | None) -> list[Event]:
+def _simulated(
+    trace: Trace, start: int, happened: list[Fields], steering: Steering, question: str | None
+) -> list[Event]:
     """What follows a cut in a record is not what the model would have written by itself, so it is left out."""
-    cut = next((each["end"] for each in happened if each.get("outcome") == "applied"), None)
+    cut = next((each["end"] for each in happened if _applied(each)), None)
     request = Request.of_body(trace.request)
     if question and not request.turns:
         request = Request.of_body(trace.request | {"messages": question})
-    start = _start(trace)
     probes = [probe._replace(at=probe.at + start) for probe in trace.probes]
     return shadow_events(trace.text[:cut], steering, request, recorded_answers(probes or _trials(happened)))
-
-
-def _start(trace: Trace) -> int:
-    """Of the thought, from which the offsets of probes and of the ending count."""
-    return thought_start(trace.text) if trace.raw else 0
 
 
 def _trials(happened: list[Fields]) -> list[RecordedProbe]:
@@ -85,8 +82,7 @@ def _trials(happened: list[Fields]) -> list[RecordedProbe]:
     return [RecordedProbe(at, DEER, trial["answer"], trial["confidence"]) for at, trial in tried]
 
 
-def _row(trace: Trace, preset: object, rechecks: list[Fields], simulated: bool) -> Fields:
-    start = _start(trace)
+def _row(trace: Trace, start: int, preset: object, rechecks: list[Fields], simulated: bool) -> Fields:
     ends = (each["end"] - start for each in rechecks if each["action"] == "end" and (simulated or _applied(each)))
     probes = [{"at": each["end"] - start, **each["trial"]} for each in rechecks if "trial" in each]
     row = {"id": trace.id, "preset": preset, "simulated": simulated, "ended_at": next(ends, None)}

@@ -45,9 +45,9 @@ class Request:
         else:
             raise SurefootError("The messages must be a list of objects with `role` and `content`.")
         read = sum(len(turn.text) for turn in turns) <= LONGEST
-        shown = read and any(shows_tools(turn.text) for turn in turns)
+        shown = read and (any(shows_tools(turn.text) for turn in turns) or (not given and shows_tools(prompt)))
         request = cls(tuple(turns), bool(tools) or shown, schema, None if effort is None else str(effort).lower())
-        return request.as_rendered(prompt) if read else request
+        return request.as_rendered(prompt) if read and given else request
 
     def as_rendered(self, prompt: str) -> "Request":
         """With the tools and the system prompt that a template or a server may have added."""

@@ -1,14 +1,14 @@
 """The one interface that every engine sits behind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from surefoot.control.request import Messages
 from surefoot.errors import SurefootError
 
-Messages = Sequence[Mapping[str, Any]]
 Finish = Literal["stop", "length"]
 
 

@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any, ClassVar
 
-from surefoot.engines.base import Engine, Finish, Messages, Piece, Sampling
+from surefoot.control.request import Messages
+from surefoot.engines.base import Engine, Finish, Piece, Sampling
 from surefoot.engines.http import Http
 from surefoot.errors import EngineError
 

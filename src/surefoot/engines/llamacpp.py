@@ -6,7 +6,8 @@ from contextlib import aclosing, asynccontextmanager
 from pathlib import PureWindowsPath
 from typing import Any
 
-from surefoot.engines.base import Engine, Finish, Messages, Piece, Sampling
+from surefoot.control.request import Messages
+from surefoot.engines.base import Engine, Finish, Piece, Sampling
 from surefoot.engines.http import Http
 from surefoot.errors import EngineError
 from surefoot.text.thinking import SPECIAL_TOKENS

@@ -3,7 +3,8 @@
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from surefoot.engines.base import Engine, Finish, Messages, Piece, Sampling
+from surefoot.control.request import Messages
+from surefoot.engines.base import Engine, Finish, Piece, Sampling
 from surefoot.engines.http import Http
 from surefoot.errors import EngineError
 

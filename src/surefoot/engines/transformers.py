@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import transformers
 
+from surefoot.control.request import Messages
 from surefoot.engines import hub
-from surefoot.engines.base import Engine, Finish, Messages, Piece, Sampling
+from surefoot.engines.base import Engine, Finish, Piece, Sampling
 from surefoot.engines.threads import run_abandonable
 from surefoot.errors import EngineError
 

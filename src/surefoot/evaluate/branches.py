@@ -16,7 +16,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from surefoot.engines.base import Engine, Finish, Messages, Piece, Sampling
+from surefoot.control.request import Messages
+from surefoot.engines.base import Engine, Finish, Piece, Sampling
 from surefoot.records import atomic, journal
 
 SAVE_SECONDS = 2.0

@@ -6,8 +6,8 @@ from zlib import crc32
 
 from surefoot.control.controller import NO_RECHECK, BaseController
 from surefoot.control.events import Decision, Event, Text, TrialAnswer
-from surefoot.control.request import Request
-from surefoot.engines.base import Messages, Sampling
+from surefoot.control.request import Messages, Request
+from surefoot.engines.base import Sampling
 from surefoot.evaluate.branches import Branch, Branches
 from surefoot.evaluate.methods import Method
 from surefoot.grading.grader import Grader, answer_of

@@ -50,6 +50,10 @@ class Risks:
         within = _THRESHOLDS[self.bounds <= risk + 1e-9]
         return float(within[0]) if len(within) else None
 
+    def least(self, risk: float, floor: float) -> float:
+        """The threshold to act on, no lower than `floor`. It is 1 for a risk that can't be bounded."""
+        return max(floor, self.threshold(risk) or 1.0)
+
     def bound(self, threshold: float) -> float:
         below = self.bounds[threshold + 1e-9 >= _THRESHOLDS]
         return float(below[-1]) if len(below) else 1.0

@@ -19,7 +19,8 @@ from surefoot.control.events import (
     Steer,
     Text,
 )
-from surefoot.engines.base import Engine, Messages, Piece, Sampling
+from surefoot.control.request import Messages
+from surefoot.engines.base import Engine, Piece, Sampling
 from surefoot.errors import EngineError, TooLongError, is_rejection
 from surefoot.run.reply import Reply, does_not_think
 from surefoot.run.tasks import aside

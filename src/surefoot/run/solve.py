@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from surefoot.control.controller import BaseController
-from surefoot.control.request import Request
+from surefoot.control.request import Messages, Request
 from surefoot.engines import connect
-from surefoot.engines.base import Engine, Messages, Piece, Sampling
+from surefoot.engines.base import Engine, Piece, Sampling
 from surefoot.errors import EngineError, SurefootError
 from surefoot.experience.pool import Pool
 from surefoot.presets import FilePath, Steering

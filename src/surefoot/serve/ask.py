@@ -136,10 +136,8 @@ class Ask:
         if streaming.get("continuous_usage_stats") or (streaming and not stream):
             raise Unsteerable("setting")
         usage = bool(streaming.get("include_usage"))
-        query, request = (
-            query and f"?{query}",
-            Request.of_body(body | {"messages" if route == "completion" else "prompt": None}),
-        )
+        query = query and f"?{query}"
+        request = Request.of_body(body | {"messages" if route == "completion" else "prompt": None})
         return cls(route, path, query, body, stream, usage, limits, stops, n, tools, constrained, request)
 
 

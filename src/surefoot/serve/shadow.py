@@ -93,7 +93,8 @@ class Tap:
             choice = self._split(heard)
             decisions = self._decide(choice, steering, None)
             choice.decisions = [(each, "shadow" if each.action in _ACTS else None) for each in decisions]
-            probes = steering.preset.calibrated and not self._ask.structured
+            weighed = any(each.action != "abstain" for each in decisions)  # or else no probe would be made
+            probes = weighed and steering.preset.calibrated and not self._ask.structured
             hopeful = self._decide(choice, steering, always_sure) if probes else decisions
             account.acted_upper |= any(each.action in _ACTS for each in hopeful)
             lower += _dropped(choice, decisions)

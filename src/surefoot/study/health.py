@@ -74,7 +74,7 @@ def health(pool: Pool) -> Health:
         credit=credit_of(pool),
         auc=auc,
         risks={name: risks.threshold(preset.risk) for name, preset in PRESETS.items() if preset.risk},
-        default_risk=risks.bound(max(PRESETS[DEFAULT].tau, risks.threshold(TEXT_ONLY_RISK) or 1.0)),
+        default_risk=risks.bound(risks.least(TEXT_ONLY_RISK, PRESETS[DEFAULT].tau)),
         warnings=warnings,
     )
 

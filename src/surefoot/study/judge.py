@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
-from surefoot.engines.base import Messages
+from surefoot.control.request import Messages
 from surefoot.engines.http import Http, server_root
 from surefoot.engines.network import is_loopback
 from surefoot.errors import EngineError, RefusedError, SurefootError, UnansweredError, UnreachableError, is_rejection

@@ -18,6 +18,7 @@ from surefoot.records.runs import write_manifest
 from surefoot.study.corpus import LABELS, MANIFEST, TRACES, Labels, Manifest, Rollout, manifest_of
 
 REPLIES = "replies.jsonl"
+FILES = (MANIFEST, TRACES, f"{TRACES}.gz", LABELS, REPLIES)
 
 
 class Reply(Struct, omit_defaults=True):
@@ -52,7 +53,7 @@ def is_void(labels: Labels) -> bool:
 
 def require_own(folder: Path) -> None:
     """Refuse a folder with files of a corpus's names that surefoot did not write."""
-    for name in () if manifest_of(folder) else (MANIFEST, TRACES, f"{TRACES}.gz", LABELS, REPLIES):
+    for name in () if manifest_of(folder) else FILES:
         if os.path.lexists(folder / name):
             raise SurefootError(f"{folder} holds a {name} that surefoot did not write: give --out a new folder.")
 
