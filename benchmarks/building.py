@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from surefoot import Pool
-from surefoot.study.corpus import LABELS, TRACES, read_corpus, units_of
+from surefoot.learn.sources.corpus import LABELS, TRACES, read_corpus, units_of
 
 SIZES = (10_000, 100_000)
 

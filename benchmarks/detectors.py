@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot.study.corpus import read_corpus
-from surefoot.study.recipes import LINEAR, PARTS, RECIPES
-from surefoot.study.scoring import count_all, scored
-from surefoot.study.training import train
+from surefoot.learn.sources.corpus import read_corpus
+from surefoot.learn.train.recipes import LINEAR, PARTS, RECIPES
+from surefoot.learn.train.scoring import count_all, scored
+from surefoot.learn.train.training import train
 
 TESTED = range(0, PARTS, 2)
 TRIED = {LINEAR: None, "roberta --bare": replace(RECIPES["roberta"], bare=True), **RECIPES}

@@ -21,9 +21,9 @@ from pathlib import Path
 
 from surefoot import EngineError, Sampling, connect
 from surefoot.engines import DEFAULT_MODEL
-from surefoot.engines.hub import fetch_checkpoint
-from surefoot.engines.local.convert import convert
-from surefoot.engines.local.weights import find_gguf
+from surefoot.engines.inprocess.convert import convert
+from surefoot.engines.inprocess.hub import fetch_checkpoint
+from surefoot.engines.inprocess.weights import find_gguf
 
 ROUNDS, TOKENS = 3, 128
 say = partial(print, file=sys.stderr)

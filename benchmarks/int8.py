@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from surefoot.engines.hub import fetch_checkpoint
+from surefoot.engines.inprocess.hub import fetch_checkpoint
 
 source, target = fetch_checkpoint(sys.argv[1], print), Path(sys.argv[2])
 target.mkdir(parents=True, exist_ok=True)

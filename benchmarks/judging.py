@@ -13,13 +13,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from surefoot.errors import UnansweredError
-from surefoot.evaluate.progress import Progress
-from surefoot.study.agreement import Agreement
-from surefoot.study.corpus import read_corpus
-from surefoot.study.judge import Terms, open_judge
-from surefoot.study.prompts import FILTER, OUTCOME
-from surefoot.study.recipes import onsets_of, starts
-from surefoot.study.store import open_store
+from surefoot.jobs.progress import Progress
+from surefoot.learn.labels.agreement import Agreement
+from surefoot.learn.labels.llm_client import Terms, open_judge
+from surefoot.learn.labels.prompts import FILTER, OUTCOME
+from surefoot.learn.sources.corpus import read_corpus
+from surefoot.learn.sources.store import open_store
+from surefoot.learn.train.recipes import onsets_of, starts
 from surefoot.text.sentences import split
 
 

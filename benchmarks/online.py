@@ -18,12 +18,12 @@ from quality import HARDER, print_rounded, with_interval, within
 from surefoot import Decision, Pool
 from surefoot.experience.pool import WINDOW
 from surefoot.experience.table import Table
+from surefoot.learn.online import grown, units_in
+from surefoot.learn.sources.corpus import read_corpus, units_of
+from surefoot.learn.train.detector import train_detector
 from surefoot.presets import Steering
 from surefoot.records.rows import Row
 from surefoot.run.replay import always_sure, shadow_events
-from surefoot.study.corpus import read_corpus, units_of
-from surefoot.study.detector import train_detector
-from surefoot.study.online import grown, units_in
 
 UNSEEN = "DeepSeek-R1-Distill-Qwen-1.5B"
 """With its 8-bit form, it has half of the corpus's necessary checks, so that a loss can be measured."""

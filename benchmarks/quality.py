@@ -20,11 +20,11 @@ from surefoot import Decision, Pool, replay
 from surefoot.control.baselines import EndBlindly
 from surefoot.control.request import Request
 from surefoot.experience.estimators import Regression, Vote
+from surefoot.learn.sources.corpus import read_corpus, units_of
+from surefoot.learn.train.detector import train_detector
+from surefoot.learn.train.scoring import count_onsets
 from surefoot.presets import Steering
 from surefoot.run.replay import always_sure, shadow_events
-from surefoot.study.corpus import read_corpus, units_of
-from surefoot.study.detector import train_detector
-from surefoot.study.scoring import count_onsets
 
 FOLDS = 5
 TAUS = (0.6, 0.7, 0.8, 0.85, 0.9, 0.95)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
+from surefoot.learn.sources.corpus import LABELS, TRACES, Check, read_corpus
 from surefoot.records import journal
-from surefoot.study.corpus import LABELS, TRACES, Check, read_corpus
 from surefoot.text.sentences import split
 
 EACH, BEFORE, LONGEST = 8, 250, 500

@@ -15,9 +15,9 @@ from quality import print_rounded, with_interval, within
 
 from surefoot import Pool
 from surefoot.experience.estimators import Regression
-from surefoot.study.agreement import Agreement, labels_in
-from surefoot.study.analysis import analyse
-from surefoot.study.corpus import read_corpus, stream_corpus, units_of
+from surefoot.learn.analysis.analysis import analyse
+from surefoot.learn.labels.agreement import Agreement, labels_in
+from surefoot.learn.sources.corpus import read_corpus, stream_corpus, units_of
 
 
 def is_unseen(trace):

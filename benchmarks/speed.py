@@ -21,7 +21,7 @@ import bm25s
 from surefoot import Controller, Pool
 from surefoot.experience.estimators import Vote
 from surefoot.experience.pool import K, experience_of
-from surefoot.study.corpus import read_corpus, units_of
+from surefoot.learn.sources.corpus import read_corpus, units_of
 from surefoot.text.terms import hashed, terms
 
 CHUNK = json.dumps(

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 from surefoot import Pool, SurefootError, Unit, replay
 from surefoot.control.protocols import Recheck
-from surefoot.detect.stacked import StackedDetector
+from surefoot.detect.detector import StackedDetector
 from surefoot.experience import logistic
 from surefoot.experience.estimators import Regression, Vote
 from surefoot.experience.marks import marks

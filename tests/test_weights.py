@@ -7,8 +7,9 @@ import huggingface_hub.constants
 import pytest
 
 from surefoot import SurefootError
-from surefoot.engines import DEFAULT_MODEL, hub
-from surefoot.engines.local.weights import PUBLISHED, find_gguf
+from surefoot.engines import DEFAULT_MODEL
+from surefoot.engines.inprocess import hub
+from surefoot.engines.inprocess.weights import PUBLISHED, find_gguf
 
 
 def answered(status, **headers):

@@ -12,7 +12,7 @@ from surefoot.control.controller import BaseController
 from surefoot.control.policies import EndWhenSure, Suppress
 from surefoot.control.protocols import Detector, Estimator, Policy
 from surefoot.control.request import Messages, Request
-from surefoot.detect.stacked import StackedDetector
+from surefoot.detect.detector import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience.estimators import Regression, Vote
 from surefoot.experience.pool import Pool, experience_of

@@ -30,7 +30,7 @@ both_ways = pytest.mark.parametrize("kind", ["llama.cpp", "vllm"])  # methods ta
 
 @pytest.fixture(autouse=True)
 def no_patience(monkeypatch):
-    monkeypatch.setattr("surefoot.evaluate.schedule.PAUSES", (0.01, 0.01))
+    monkeypatch.setattr("surefoot.jobs.schedule.PAUSES", (0.01, 0.01))
 
 
 def take(rollout):

@@ -10,7 +10,7 @@ from surefoot.control.exits import DEER_PROBE, DIFFICULTY_PROBE, DYNASOR_PROBE
 from surefoot.engines.base import Sampling
 from surefoot.evaluate import benchmarks, methods
 from surefoot.evaluate.evaluation import Plan, evaluate
-from surefoot.evaluate.progress import Progress
+from surefoot.jobs.progress import Progress
 from surefoot.records.runs import Folder
 from surefoot.text.thinking import TAGS
 

@@ -21,7 +21,7 @@ from parts import QUESTION, RECHECK, SOLUTION
 
 from surefoot.control.policies import CLOSING
 from surefoot.control.probing import ANSWER_PROBE
-from surefoot.engines.local import convert
+from surefoot.engines.inprocess import convert
 from surefoot.presets import SIGNAL
 
 FOLDER = Path(__file__).with_name("parrot")

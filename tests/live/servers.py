@@ -15,7 +15,7 @@ from pathlib import Path
 import parroting
 import pytest
 
-from surefoot.engines import local
+from surefoot.engines import inprocess
 
 KEY = "sk-parrot"
 PLUGIN = ("--logits-processors", "surefoot.plugins.vllm:Surefoot")
@@ -54,7 +54,7 @@ def _running(command, folder, port, ready, env=None):
 @contextmanager
 def embedded(folder):
     settings = {"path": str(parroting.gguf(folder / "parrot.gguf")), "key": KEY, "window": 2048, "slots": 4}
-    command = [sys.executable, "-P", Path(local.__file__).with_name("child.py")]
+    command = [sys.executable, "-P", Path(inprocess.__file__).with_name("child.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         child.stdin.write(json.dumps(settings).encode() + b"\n")
         child.stdin.flush()

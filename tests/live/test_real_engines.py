@@ -19,7 +19,7 @@ from surefoot import EngineError, Sampling, asolve, connect
 from surefoot.control.policies import Suppress
 from surefoot.control.protocols import Reading
 from surefoot.engines.base import Piece
-from surefoot.engines.local.weights import find_gguf
+from surefoot.engines.inprocess.weights import find_gguf
 from surefoot.run.diagnose import diagnose
 from surefoot.run.loop import Run
 from surefoot.text.thinking import TAGS

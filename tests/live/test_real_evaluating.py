@@ -11,8 +11,8 @@ from processes import surefoot
 from toy import problems, stored
 
 from surefoot import Sampling, connect
-from surefoot.evaluate.fleet import nowait_tokens
-from surefoot.study.corpus import read_corpus
+from surefoot.evaluate.methods import nowait_tokens
+from surefoot.learn.sources.corpus import read_corpus
 
 pytestmark = pytest.mark.live
 

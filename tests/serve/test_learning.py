@@ -18,10 +18,10 @@ from surefoot import Pool
 from surefoot.cli import learner
 from surefoot.experience.pool import experience_of
 from surefoot.experience.table import SERVED, Table
+from surefoot.learn import online
+from surefoot.learn.train.contest import Verdict
 from surefoot.records.lessons import Lessons
 from surefoot.records.rows import Row
-from surefoot.study import online
-from surefoot.study.contest import Verdict
 
 EARLY = "We need x, where 3 * x + 4 = 25. Then 3 * x = 22, so x = 22 / 3.\n\nWait, that can't be right."
 FIXED = " I made a mistake, since 25 - 4 = 21 and so x = 7.\n\n"

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import click
 
 from surefoot import __version__
-from surefoot.cli.terminal import complain
+from surefoot.cli.shared.terminal import complain
 from surefoot.errors import SurefootError
 
 COMMANDS = (

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import click
 
-from surefoot.cli import options, outputs
 from surefoot.cli.report import print_table
-from surefoot.cli.terminal import notify, show
+from surefoot.cli.shared import options, outputs
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.errors import SurefootError
+from surefoot.learn.labels.agreement import UNITS, Agreement, blind_sheet, labels_in, read_labels, unit_of
+from surefoot.learn.sources.corpus import stream_corpus
 from surefoot.records import atomic
 from surefoot.records.outputs import claimed, require_free
 from surefoot.report.tables import Table
-from surefoot.study.agreement import UNITS, Agreement, blind_sheet, labels_in, read_labels, unit_of
-from surefoot.study.corpus import stream_corpus
 
 _SOURCE = click.Path(path_type=Path, readable=False)
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import click
 
-from surefoot.cli import options, outputs
 from surefoot.cli.report import print_table
-from surefoot.cli.terminal import notify, show
+from surefoot.cli.shared import options, outputs
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.errors import require_extra
-from surefoot.evaluate.progress import Progress
+from surefoot.jobs.progress import Progress
+from surefoot.learn.analysis import figures
+from surefoot.learn.analysis.analysis import Analysis, analyse
+from surefoot.learn.sources.corpus import MANIFEST, manifest_of, stream_corpora
 from surefoot.records import atomic
 from surefoot.records.outputs import Derived, claimed, marked, require_free
 from surefoot.report.tables import markdown_of
-from surefoot.study import figures
-from surefoot.study.analysis import Analysis, analyse
-from surefoot.study.corpus import MANIFEST, manifest_of, stream_corpora
 
 PAGE = "analysis.html"
 _MARK = "<title>surefoot analysis</title>"

@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options, stages
-from surefoot.cli.running import resumable
-from surefoot.cli.terminal import Complaints, notify, show
+from surefoot.cli.shared import options, stages
+from surefoot.cli.shared.running import resumable
+from surefoot.cli.shared.terminal import Complaints, notify, show
 from surefoot.errors import SurefootError
-from surefoot.evaluate.progress import Progress
-from surefoot.study.annotate import Tally
-from surefoot.study.corpus import manifest_of, traces_file
-from surefoot.study.store import Store, open_store
+from surefoot.jobs.progress import Progress
+from surefoot.learn.labels.annotate import Tally
+from surefoot.learn.sources.corpus import manifest_of, traces_file
+from surefoot.learn.sources.store import Store, open_store
 
 
 @click.command("annotate")

@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options, stages
-from surefoot.cli.outputs import files_of
-from surefoot.cli.running import resumable
-from surefoot.cli.terminal import Complaints, show
-from surefoot.evaluate.progress import Progress
+from surefoot.cli.shared import options, stages
+from surefoot.cli.shared.outputs import files_of
+from surefoot.cli.shared.running import resumable
+from surefoot.cli.shared.terminal import Complaints, show
+from surefoot.jobs.progress import Progress
+from surefoot.learn.sources.collect import Harvest
+from surefoot.learn.sources.store import Store, open_store
 from surefoot.records.outputs import require_apart
-from surefoot.study.collect import Harvest
-from surefoot.study.store import Store, open_store
 
 
 @click.command("collect")

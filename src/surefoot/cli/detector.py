@@ -8,17 +8,17 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options, outputs
-from surefoot.cli.terminal import notify, show
+from surefoot.cli.shared import options, outputs
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.errors import SurefootError
-from surefoot.evaluate.progress import Progress
+from surefoot.jobs.progress import Progress
+from surefoot.learn.labels.signs import SIGNS
+from surefoot.learn.sources.corpus import Trace, stream_corpora
+from surefoot.learn.train import training
+from surefoot.learn.train.recipes import LINEAR, RECIPES
+from surefoot.learn.train.scoring import UNSCORED, Scored, count_all, scored
 from surefoot.presets import Steering
 from surefoot.records.outputs import claimed, require_free
-from surefoot.study import training
-from surefoot.study.corpus import Trace, stream_corpora
-from surefoot.study.recipes import LINEAR, RECIPES
-from surefoot.study.scoring import UNSCORED, Scored, count_all, scored
-from surefoot.study.signs import SIGNS
 
 _folders = click.argument(
     "folders", nargs=-1, required=True, type=click.Path(exists=True, file_okay=False, path_type=Path)
@@ -63,7 +63,7 @@ def train(folders: tuple[Path, ...], out: Path, name: str, as_json: bool, overwr
     checkpoint, read = out.parent / f"{out.name}.checkpoint", outputs.files_of(folders)
     with claimed(out, [*read, *(Path(recipe.encoder).expanduser().glob("*") if recipe else ())], overwrite):
         if recipe:
-            from surefoot.study.finetune import checkpoint_key
+            from surefoot.learn.train.finetune import checkpoint_key
 
             checkpoint_key(checkpoint)  # so that someone else's file shows before any work is done
         traces = list(Progress("traces read").over(stream_corpora(folders)))

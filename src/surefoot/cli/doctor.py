@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options
-from surefoot.cli.terminal import notify, show
+from surefoot.cli.shared import options
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.engines import connect
 from surefoot.errors import SurefootError
 from surefoot.presets import Steering

@@ -7,16 +7,16 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options, outputs
 from surefoot.cli.report import REPORTS, print_summary, reports_in, write_files
-from surefoot.cli.running import resumable
-from surefoot.cli.terminal import notify
+from surefoot.cli.shared import options, outputs
+from surefoot.cli.shared.running import resumable
+from surefoot.cli.shared.terminal import notify
 from surefoot.engines.base import Sampling
 from surefoot.errors import SurefootError, require_extra
 from surefoot.evaluate import benchmarks, methods
 from surefoot.evaluate.evaluation import Plan, evaluate
-from surefoot.evaluate.progress import Progress
 from surefoot.evaluate.rollout import INSTRUCTION
+from surefoot.jobs.progress import Progress
 from surefoot.presets import OFF, check_choice
 from surefoot.records.outputs import require_apart
 from surefoot.records.runs import BASE, Folder

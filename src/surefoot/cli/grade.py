@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import click
 
-from surefoot.cli.terminal import Complaints, notify, show
+from surefoot.cli.shared.terminal import Complaints, notify, show
 from surefoot.errors import SurefootError
 from surefoot.grading.grader import SECONDS, Grade, Grader, answer_of
 from surefoot.records.problems import first_of, id_of, reference_of

@@ -10,26 +10,26 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options, outputs, stages
 from surefoot.cli.pool import print_counts, print_health
-from surefoot.cli.running import resumable
-from surefoot.cli.terminal import notify, show
+from surefoot.cli.shared import options, outputs, stages
+from surefoot.cli.shared.running import resumable
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.engines.base import Engine
 from surefoot.engines.http import server_root, without_credentials
 from surefoot.errors import SurefootError
-from surefoot.evaluate.progress import Progress
 from surefoot.experience.pool import Pool, experience_of
+from surefoot.jobs.progress import Progress
+from surefoot.learn.labels.annotate import Tally
+from surefoot.learn.labels.llm_client import check_judge
+from surefoot.learn.sources.collect import Harvest
+from surefoot.learn.sources.corpus import Rollout, manifest_of, read_rollouts
+from surefoot.learn.sources.store import Store, open_store
+from surefoot.learn.train.contest import contest
+from surefoot.learn.train.health import health, shortcomings
+from surefoot.learn.train.pools import SHIPPED, Gathered, Shape, gather, pool_file
 from surefoot.presets import Steering
 from surefoot.records.locks import locked_file
 from surefoot.records.outputs import Derived, require_apart
-from surefoot.study.annotate import Tally
-from surefoot.study.collect import Harvest
-from surefoot.study.contest import contest
-from surefoot.study.corpus import Rollout, manifest_of, read_rollouts
-from surefoot.study.health import health, shortcomings
-from surefoot.study.judge import check_judge
-from surefoot.study.pools import SHIPPED, Gathered, Shape, gather, pool_file
-from surefoot.study.store import Store, open_store
 
 POOL = "experience.pool"
 

@@ -54,7 +54,7 @@ def _keep_learning(lessons: Lessons) -> None:
 
 def learn_round(lessons: Lessons) -> None:
     """A reply is removed only once its units are stored, so those of a model that fails wait for the next round."""
-    from surefoot.study.online import learn
+    from surefoot.learn.online import learn
 
     with _logging_failure(None):
         if lessons.take():

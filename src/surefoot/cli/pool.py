@@ -9,14 +9,14 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options, outputs
-from surefoot.cli.terminal import notify, show
+from surefoot.cli.shared import options, outputs
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.control.protocols import CONTEXT
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import WINDOW, K, Pool, experience_of
+from surefoot.learn.train.health import Health, health, shortcomings
+from surefoot.learn.train.pools import SHIPPED, Gathered, Shape, gather, pool_file
 from surefoot.records.outputs import claimed, require_free
-from surefoot.study.health import Health, health, shortcomings
-from surefoot.study.pools import SHIPPED, Gathered, Shape, gather, pool_file
 from surefoot.text.terms import hashed, terms
 
 _LONGEST_QUERY = 100_000  # characters

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options
-from surefoot.cli.decisions import as_fields, mark, mark_action
-from surefoot.cli.terminal import Complaints, show
+from surefoot.cli.shared import options
+from surefoot.cli.shared.decisions import as_fields, mark, mark_action
+from surefoot.cli.shared.terminal import Complaints, show
 from surefoot.control.events import Candidate, Decision, Event, Text
 from surefoot.control.request import Request
 from surefoot.errors import SurefootError

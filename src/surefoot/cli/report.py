@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import click
 
-from surefoot.cli import outputs
-from surefoot.cli.terminal import notify, show
+from surefoot.cli.shared import outputs
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.records.outputs import Derived, marked
 from surefoot.records.runs import Folder
 from surefoot.report import tables

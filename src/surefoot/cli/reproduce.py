@@ -18,20 +18,21 @@ from typing import Any, NamedTuple
 import click
 import msgspec
 
-from surefoot.cli import options, stages, surefoot
+from surefoot.cli import surefoot
 from surefoot.cli.report import print_table
-from surefoot.cli.terminal import notify, show
+from surefoot.cli.shared import options, stages
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.engines import connect
 from surefoot.errors import EngineError, SurefootError, masked, masked_url
 from surefoot.evaluate import benchmarks
+from surefoot.learn.analysis.published import METHODS, beside_the_paper
+from surefoot.learn.labels.llm_client import check_judge
+from surefoot.learn.sources.corpus import manifest_of
+from surefoot.learn.sources.store import open_store, require_own
+from surefoot.learn.train.recipes import RECIPES
+from surefoot.learn.train.training import require_libraries
 from surefoot.records.runs import Folder
 from surefoot.report.summary import Summary
-from surefoot.study.corpus import manifest_of
-from surefoot.study.judge import check_judge
-from surefoot.study.published import METHODS, beside_the_paper
-from surefoot.study.recipes import RECIPES
-from surefoot.study.store import open_store, require_own
-from surefoot.study.training import require_libraries
 
 _START_SECONDS = 3600  # the weights may have to be downloaded
 _STOP_SECONDS = 60

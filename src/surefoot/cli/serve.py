@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from surefoot.cli import options
-from surefoot.cli.options import setting
+from surefoot.cli.shared import options
+from surefoot.cli.shared.options import setting
 from surefoot.serve.settings import EXPLORED, Settings
 
 

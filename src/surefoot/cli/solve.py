@@ -8,10 +8,11 @@ from typing import Any
 
 import click
 
-from surefoot.cli import INTERRUPTED, options
-from surefoot.cli.decisions import as_fields
-from surefoot.cli.screen import Screen
-from surefoot.cli.terminal import notify
+from surefoot.cli import INTERRUPTED
+from surefoot.cli.shared import options
+from surefoot.cli.shared.decisions import as_fields
+from surefoot.cli.shared.screen import Screen
+from surefoot.cli.shared.terminal import notify
 from surefoot.engines import connect
 from surefoot.engines.base import Sampling
 from surefoot.errors import SurefootError

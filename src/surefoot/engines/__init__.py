@@ -41,11 +41,11 @@ async def connect(
         )
     opened: Engine
     if engine == "local":
-        from surefoot.engines.local import Local
+        from surefoot.engines.inprocess.embedded import Local
 
         opened = await Local.start(model or DEFAULT_MODEL, notify, window, slots)
     elif engine == "transformers":
-        from surefoot.engines.transformers import Transformers
+        from surefoot.engines.inprocess.transformers import Transformers
 
         opened = await Transformers.start(model or DEFAULT_MODEL, notify)
     else:

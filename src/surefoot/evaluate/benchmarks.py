@@ -105,7 +105,7 @@ def _in_folder(folder: Path, name: str, split: str) -> Path:
 def _from_hub(name: str, source: Source, notify: Callable[[str], None]) -> Path:
     if not find_spec("huggingface_hub"):
         raise SurefootError(f"Downloading {name} needs the 'eval' extra. Or give --data a folder that holds it.")
-    from surefoot.engines.hub import fetch_split
+    from surefoot.engines.inprocess.hub import fetch_split
 
     repository, config, split, _ = source
     notify(f"Reading {name} from Hugging Face: {repository}.")

@@ -10,17 +10,17 @@ from typing import Any
 
 from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import EngineError, SurefootError
-from surefoot.evaluate import fleet
 from surefoot.evaluate.benchmarks import Chosen
-from surefoot.evaluate.branches import Branches
-from surefoot.evaluate.methods import Method
-from surefoot.evaluate.progress import Progress
+from surefoot.evaluate.leg_cache import Branches
+from surefoot.evaluate.methods import Method, nowait_tokens
 from surefoot.evaluate.rollout import INSTRUCTION, Sample, Setup, roll_out
-from surefoot.evaluate.schedule import Job, Permits, Schedule
 from surefoot.evaluate.store import Store, open_store
 from surefoot.experience.estimators import Vote
 from surefoot.experience.holdout import Holdout
 from surefoot.grading.grader import Grader
+from surefoot.jobs import replicas
+from surefoot.jobs.progress import Progress
+from surefoot.jobs.schedule import Job, Permits, Schedule
 from surefoot.presets import POOL, FilePath, Steering
 from surefoot.records.runs import BASE
 from surefoot.run.tasks import together
@@ -59,8 +59,8 @@ async def evaluate(plan: Plan, progress: Progress) -> int:
         store = stack.enter_context(open_store(plan.out))
         cap = plan.max_tokens or (store.manifest.settings["max_tokens"] if store.manifest else None)
         longest = max(len(problem.problem.encode()) for each in plan.benchmarks for problem in each.problems)
-        window, slots = (cap or EMBEDDED_CAP) + fleet.PROMPT_ROOM + longest // 2, plan.concurrency or EMBEDDED_SLOTS
-        urls = await fleet.open_engines(stack, plan.engines, plan.model, window, slots, progress.say)
+        window, slots = (cap or EMBEDDED_CAP) + replicas.PROMPT_ROOM + longest // 2, plan.concurrency or EMBEDDED_SLOTS
+        urls = await replicas.open_engines(stack, plan.engines, plan.model, window, slots, progress.say)
         engines = list(urls)
         setup = Setup(
             sampling=replace(plan.sampling, max_tokens=cap or cap_for(engines)),
@@ -71,16 +71,16 @@ async def evaluate(plan: Plan, progress: Progress) -> int:
         )
         for method in plan.methods:
             if method.kind == "nowait":
-                setup = replace(setup, banned=await fleet.nowait_tokens(engines[0]))
+                setup = replace(setup, banned=await nowait_tokens(engines[0]))
             elif method.kind.startswith("deer"):
-                await fleet.require_logprobs(engines[0], method.kind)
+                await replicas.require_logprobs(engines[0], method.kind)
         pool = digest_of(plan.pool or POOL)
         methods = {method.name: method.describe(setup.sampling.max_tokens, pool) for method in plan.methods}
         settings = await _settings(plan, setup, engines)
         store.admit(settings, methods, plan.benchmarks, _notes(plan))
 
         async def check(engine: Engine) -> None:
-            await fleet.check(engine, urls[engine], plan.model, settings["template"])
+            await replicas.check(engine, urls[engine], plan.model, settings["template"])
 
         return await _Evaluation(plan, setup, store, steerings, progress).run(engines, check)
 
@@ -89,7 +89,7 @@ def cap_for(engines: Sequence[Engine]) -> int:
     if engines[0].kind.startswith("embedded"):
         return EMBEDDED_CAP
     windows = [engine.window for engine in engines if engine.window]
-    return min([CAP, *(max(window - fleet.PROMPT_ROOM, window // 2) for window in windows)])
+    return min([CAP, *(max(window - replicas.PROMPT_ROOM, window // 2) for window in windows)])
 
 
 async def _settings(plan: Plan, setup: Setup, engines: Sequence[Engine]) -> dict[str, Any]:
@@ -98,9 +98,9 @@ async def _settings(plan: Plan, setup: Setup, engines: Sequence[Engine]) -> dict
     return {
         "model": engines[0].model,
         "engine": ", ".join(sorted({engine.kind.removeprefix("embedded ") for engine in engines})),
-        "template": await fleet.template_digest(engines),
+        "template": await replicas.template_digest(engines),
         **{name: getattr(sampling, name) for name in ("max_tokens", "temperature", "top_p", "top_k", "seed")},
-        "window": window if window and window < sampling.max_tokens + fleet.PROMPT_ROOM else None,  # if it may bind
+        "window": window if window and window < sampling.max_tokens + replicas.PROMPT_ROOM else None,  # if it may bind
         "instruction": plan.instruction,
         "system": plan.system,
         "fork": plan.fork,
@@ -141,8 +141,9 @@ class _Evaluation:
 
     async def run(self, engines: Sequence[Engine], check: Callable[[Engine], Awaitable[None]]) -> int:
         async def phase(methods: Sequence[Method]) -> int:
+            self._methods = {method.name: method for method in methods}
             schedule = Schedule(self._jobs(methods), self._work, check, self._progress.say)
-            await schedule.run(engines, lambda engine: fleet.streams_for(engine, self._plan.concurrency))
+            await schedule.run(engines, lambda engine: replicas.streams_for(engine, self._plan.concurrency))
             return schedule.failed
 
         methods, progress = self._plan.methods, self._progress
@@ -171,7 +172,7 @@ class _Evaluation:
             for sample in range(chosen.samples):
                 for problem in chosen.problems:
                     key = chosen.name, problem.id, sample
-                    if missing := [method for method in methods if (*key, method.name) not in self._store.done]:
+                    if missing := [method.name for method in methods if (*key, method.name) not in self._store.done]:
                         yield Job(problem, sample, missing)
 
     async def _work(self, job: Job, engine: Engine, permits: Permits) -> None:
@@ -189,7 +190,7 @@ class _Evaluation:
             except EngineError as error:
                 faults.append(error)
             else:
-                job.methods.remove(method)
+                job.methods.remove(method.name)
                 self._progress.done += 1
 
         async with engine.slot() as slot:
@@ -197,7 +198,7 @@ class _Evaluation:
             branches = Branches(path, engine, slot, prompt, permits.stream, self._progress.count)
             try:
                 async with together() as group:
-                    for method in list(job.methods):
+                    for method in [self._methods[name] for name in job.methods]:
                         task = group.create_task(one(method))
                         if engine.slots is not None:  # they take turns on the slot that has their common start
                             await task

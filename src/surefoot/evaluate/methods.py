@@ -1,5 +1,6 @@
 """The methods that can be compared, how they are named, and what each hands to a Controller."""
 
+import asyncio
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from surefoot.control.baselines import EndBlindly, Observe, SuppressBlindly
 from surefoot.control.policies import CLOSING
 from surefoot.control.protocols import Policy
 from surefoot.detect.features import plainly_answers
+from surefoot.engines.base import Engine
 from surefoot.errors import SurefootError
 from surefoot.presets import PRESETS, SIGNAL, Preset, Steering, check_risk
 from surefoot.records.runs import BASE
@@ -160,6 +162,17 @@ def choose(
     if any(method.needs_rate for method in methods):
         methods.append(Method.parse("paper", tau))
     return list({method.name: method for method in methods}.values())
+
+
+async def nowait_tokens(engine: Engine) -> tuple[int, ...]:
+    """Each spelling of a keyword that is one token."""
+    banned: set[int] = set()
+    for word in NOWAIT_WORDS:
+        for tokens in await asyncio.gather(*map(engine.tokenize, spellings(word))):
+            if tokens is None:
+                raise SurefootError(f"nowait needs an engine that can ban tokens, and {engine.kind} can't.")
+            banned.update(tokens if len(tokens) == 1 else ())
+    return tuple(sorted(banned))
 
 
 def spellings(word: str) -> list[str]:

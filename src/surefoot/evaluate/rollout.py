@@ -8,7 +8,7 @@ from surefoot.control.controller import NO_RECHECK, BaseController
 from surefoot.control.events import Decision, Event, Text, TrialAnswer
 from surefoot.control.request import Messages, Request
 from surefoot.engines.base import Sampling
-from surefoot.evaluate.branches import Branch, Branches
+from surefoot.evaluate.leg_cache import Branch, Branches
 from surefoot.evaluate.methods import Method
 from surefoot.grading.grader import Grader, answer_of
 from surefoot.presets import Steering

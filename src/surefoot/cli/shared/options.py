@@ -1,0 +1,212 @@
+"""Options that mean the same in every command, and where their values come from."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from surefoot.cli.shared.terminal import notify
+from surefoot.errors import SurefootError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+CONFIG_FILE = "surefoot.toml"
+STEERING = ("preset", "tau", "risk", "pool", "detector")
+MODELS = "surefoot.models"
+"""The key in a context's `meta` of the file's settings for each model."""
+UNNAMED = "surefoot.unnamed"
+"""The key in a context's `meta` of the file that was read without being named."""
+_READ = ("pool", "detector", "data")
+_FILES = (*_READ, "record", "learn")
+# What a file that merely lies in the folder may set. It may have come with a stranger's repository, so none of these
+# chooses a host, a download, what is paid for, who may connect, or a file to write.
+_HARMLESS = (
+    *("preset", "tau", "risk", "shadow", "control", "max_tokens", "temperature", "top_p", "top_k", "seed"),
+    *("concurrency", "workers", "timeout", "drain", "max_body"),
+)
+_LISTS = ("upstream", "allow_host", "allow_origin")
+_SETTINGS: dict[str, type] = {
+    **dict.fromkeys(("engine", "model", "preset", "host", "judge", "judge_model", *_LISTS, *_FILES), str),
+    **dict.fromkeys(("tau", "risk", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
+    **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency"), int),
+    **dict.fromkeys(("shadow", "open"), bool),
+}
+
+
+class _Setting(click.Option):
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        given = os.environ.get(str(self.envvar), "")
+        if self.is_flag and given:  # click 8.2.1 takes any value for true, "false" among them
+            return given
+        if self.name == "port" and given.startswith("tcp://"):  # Kubernetes sets it, for a Service named surefoot
+            return None
+        return (split((given,)) or None) if self.name in _LISTS else super().value_from_envvar(ctx)
+
+
+def setting(name: str, help: str, **more: Any) -> Callable[[F], F]:
+    """A flag that may also be given as a SUREFOOT_* variable or in the TOML file."""
+    flag = f"--{name.replace('_', '-')}"
+    return click.option(
+        flag,
+        cls=_Setting,
+        type=_SETTINGS[name],
+        envvar=f"SUREFOOT_{name.upper()}",
+        help=help,
+        show_default=True,
+        **more,
+    )
+
+
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        data = path.read_bytes()
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise SurefootError(f"Can't read the settings in {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise SurefootError(f"{path} is not valid TOML: {why}.") from error
+
+
+def split(values: tuple[str, ...]) -> list[str]:
+    """Of a flag that may be repeated, or given a list with commas."""
+    return [each.strip() for value in values for each in value.split(",") if each.strip()]
+
+
+def check_concurrency(given: int | None) -> None:
+    if given is not None and not 1 <= given <= 4096:
+        raise SurefootError(f"concurrency must be from 1 to 4,096, not {given}.")
+
+
+def _read_config(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
+    path = Path(given or CONFIG_FILE)
+    if not given and not path.is_file():
+        return
+    table = read_toml(path)
+    models: Any = next((table.pop(key) for key in list(table) if key.lower() == "models"), {})
+    tables = models.values() if isinstance(models, dict) else [None]
+    if not all(isinstance(own, dict) and dict not in map(type, own.values()) for own in tables):
+        raise SurefootError(f'{path}: give each model a table of its own, with its name in quotes: [models."NAME"].')
+    ctx.default_map = _checked(table, tuple(_SETTINGS), path, str(path))
+    for parameter in ctx.command.params:
+        if parameter.name == "engine" and parameter.multiple and "engine" in ctx.default_map:
+            ctx.default_map["engine"] = [ctx.default_map["engine"]]
+    ctx.meta[MODELS] = {name: _checked(own, STEERING, path, f"{path}, model {name}") for name, own in models.items()}
+    if not given:
+        _distrust(ctx, ctx.default_map, path)
+
+
+def _distrust(ctx: click.Context, settings: dict[str, Any], path: Path) -> None:
+    """Hold a file that the user did not name to what is harmless, and say that it was read."""
+
+    def unsafe(table: dict[str, Any]) -> list[str]:
+        return [name for name in table if not (name in _HARMLESS or (name in _READ and _nearby(Path(table[name]))))]
+
+    def refuse(name: str) -> NoReturn:
+        what = f"{name} outside this folder" if name in _READ else name
+        raise SurefootError(f"{path} sets {what}, which only a file that you name may do: give --config {path}.")
+
+    for name in unsafe(settings):
+        settings[name] = partial(refuse, name)  # click calls it only if no flag or variable gives the setting
+    ctx.meta[UNNAMED] = str(path.absolute())
+    if ctx.command.name != "serve":  # whose log is JSON, and which alone reads the models' tables
+        notify(f"Reading the settings in {ctx.meta[UNNAMED]}.")
+    elif names := [name for own in ctx.meta[MODELS].values() for name in unsafe(own)]:
+        refuse(names[0])
+
+
+def _nearby(file: Path) -> bool:
+    """Whether it is in the working folder. An absolute path is not looked at, since on Windows it can name a host."""
+    return not file.anchor and Path(os.path.realpath(file)).is_relative_to(Path.cwd().resolve())
+
+
+def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where: str) -> dict[str, Any]:
+    checked: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.strip().lower().replace("-", "_")
+        if name not in allowed:
+            raise SurefootError(f"{where}: there is no setting {key!r}; there are {', '.join(allowed)}.")
+        kind, values = _SETTINGS[name], value if name in _LISTS and isinstance(value, list) else [value]
+        try:
+            if any(isinstance(each, list | dict) or isinstance(each, bool) != (kind is bool) for each in values):
+                raise ValueError(value)
+            values = [each if kind is bool else kind(str(each)) for each in values]
+        except ValueError as error:
+            wanted = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}[kind]
+            raise SurefootError(f"{where}: {key} must be {wanted}, not {value!r}.") from error
+        checked[name] = values if name in _LISTS else values[0]
+        if name in _FILES:
+            try:
+                checked[name] = str(path.parent / Path(values[0]).expanduser())
+            except RuntimeError as error:
+                raise SurefootError(f"{where}: {key} is in the home of a user who does not exist.") from error
+    return checked
+
+
+model = setting(
+    "model", "A Hugging Face name, a GGUF file, or a server's name for it. In process: SmolLM3-3B.", metavar="NAME"
+)
+engine = together(
+    setting("engine", "A server's URL, or 'transformers'. Without it, llama.cpp runs embedded.", metavar="URL"), model
+)
+config = click.option(
+    "--config",
+    envvar="SUREFOOT_CONFIG",
+    metavar="FILE",
+    is_eager=True,
+    expose_value=False,
+    callback=_read_config,
+    help=f"A TOML file of settings. Without it, ./{CONFIG_FILE} is read, but can't choose hosts or outputs.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+pool = setting("pool", "A pool of past rechecks, in place of the shipped one.", metavar="FILE")
+detector = setting("detector", "A detector, in place of the shipped one.", metavar="FILE")
+replicas = together(
+    setting(
+        "engine",
+        "A server's URL, once for each replica, or 'transformers'. Without it, llama.cpp runs embedded.",
+        metavar="URL",
+        multiple=True,
+    ),
+    model,
+)
+steering = together(
+    setting(
+        "preset",
+        "'default'; 'careful', 'balanced' or 'eager', by risk; or 'paper'.",
+        default="default",
+        metavar="NAME",
+    ),
+    setting("tau", "Skip a recheck if its chance of being unnecessary is above this. By default 0.8."),
+    setting("risk", "The share of a problem's mistake-finding checks that may be lost, on average. Try 0.15."),
+    pool,
+    detector,
+    config,
+)
+common = together(steering, as_json)
+explain = click.option("--explain", is_flag=True, help="Show each decision's scores and nearest past rechecks.")
+
+
+def sampling(function: F) -> F:
+    from surefoot.engines.base import Sampling  # not at the top, since `replay` needs no engine
+
+    usual = Sampling()
+    return together(
+        setting("temperature", "0 is greedy, which makes reasoning models loop.", default=usual.temperature),
+        setting("top_p", "Nucleus sampling.", default=usual.top_p),
+        setting("top_k", "0 turns it off.", default=usual.top_k),
+    )(function)

@@ -1,0 +1,235 @@
+"""What `collect`, `annotate` and `learn` share: their options, and the stages as those set them up."""
+
+import json
+import math
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+
+from surefoot.cli.shared import options
+from surefoot.cli.shared.terminal import Complaints, notify, show
+from surefoot.engines.base import Engine, Sampling
+from surefoot.errors import SurefootError
+from surefoot.evaluate import evaluation
+from surefoot.evaluate.rollout import INSTRUCTION
+from surefoot.grading.grader import Grader
+from surefoot.jobs import replicas
+from surefoot.jobs.progress import Progress
+from surefoot.learn.labels import llm_labeller, prompts
+from surefoot.learn.labels.annotate import Tally, annotate, unlabelled
+from surefoot.learn.labels.heuristic_labeller import Unjudged, labeller_for, require_same_model
+from surefoot.learn.labels.llm_client import MAX_COST, Terms, open_judge
+from surefoot.learn.sources import imports
+from surefoot.learn.sources.collect import DEEPSCALER, Harvest, Problems, Then, collect
+from surefoot.learn.sources.corpus import Labels, Rollout
+from surefoot.learn.sources.store import Store
+from surefoot.presets import Steering
+
+Given = dict[str, Any]
+COUNT = click.IntRange(1)
+NEARLY_DONE, _FEW = 3, 0.02
+"""The exit status when no more than that share of the traces failed."""
+_NOT_ADDED = {"known": "there already", "no thinking": "without thinking"}
+
+
+def _price(_: click.Context, __: click.Parameter, given: str | None) -> tuple[float, float] | None:
+    try:
+        read, written = map(float, given.split(",")) if given else (0, 0)
+        if not (0 <= read < math.inf and 0 <= written < math.inf):
+            raise ValueError(given)
+    except ValueError:
+        raise click.BadParameter("give two numbers, such as 1.25,10.") from None
+    return (read, written) if given else None
+
+
+def _fields(_: click.Context, __: click.Parameter, given: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(given)
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict):
+        raise click.BadParameter('give a JSON object, such as {"reasoning_effort": "low"}.')
+    if owned := fields.keys() & {"max_tokens", "max_completion_tokens", "n", "stream", "model", "messages"}:
+        raise click.BadParameter(f"{min(owned)} is not for it to set.")
+    return fields
+
+
+out = click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="Where all is kept.")
+concurrency = options.setting(
+    "concurrency", "Requests at once: on each replica by default its slots or 64, and on a judge 8."
+)
+collecting = options.together(
+    click.option(
+        "--problems",
+        multiple=True,
+        metavar="NAME|FILE",
+        help=f"{DEEPSCALER} (the default), one of eval's sets, or a JSONL, JSON, CSV or Parquet file.",
+    ),
+    options.setting(
+        "data", "A folder that holds the named sets. Without it, they come from Hugging Face.", metavar="DIR"
+    ),
+    click.option("--samples", type=COUNT, default=1, show_default=True, help="Rollouts a problem."),
+    options.replicas,
+    click.option("--instruction", default=INSTRUCTION, show_default=True, help="What follows each problem."),
+    click.option("--system", help="A system prompt."),
+    options.setting(
+        "max_tokens", "The cap on a rollout. By default 32,768 or what the window allows; embedded, 8,192."
+    ),
+    options.sampling,
+    options.setting("seed", "From which each rollout's seed is made.", default=0),
+)
+judging = options.together(
+    options.setting("judge", "An OpenAI-compatible endpoint. Its key is $SUREFOOT_JUDGE_KEY.", metavar="URL"),
+    options.setting("judge_model", "Which of its models judges.", metavar="NAME"),
+    click.option("--judge-extra", default="{}", callback=_fields, metavar="JSON", help="More fields for each request."),
+    click.option("--price", callback=_price, metavar="IN,OUT", help="Of a million tokens read, and written."),
+    click.option(
+        "--max-cost",
+        type=click.FloatRange(0),
+        help=f"Stop before the folder's judging could cost more. By default {MAX_COST:g}.",
+    ),
+    click.option("--per-minute", type=click.FloatRange(0.1), help="At most so many requests a minute."),
+    click.option(
+        "--reply-tokens",
+        type=COUNT,
+        default=Terms.reply_tokens,
+        show_default=True,
+        help="The cap on a reply, with the judge's own thinking.",
+    ),
+    click.option(
+        "--window",
+        type=click.IntRange(500),
+        default=llm_labeller.WINDOW,
+        show_default=True,
+        help="Characters of a thought that are searched for onsets at once.",
+    ),
+    click.option("--skip-steps", is_flag=True, help="Leave out the two tasks on steps, which a pool doesn't need."),
+    options.detector,
+)
+
+
+def status(failed: int, store: Store) -> int:
+    return 0 if not failed else NEARLY_DONE if failed <= _FEW * len(store.traces) else 1
+
+
+def take(store: Store, source: Path, skip: Complaints, limit: int | None = None) -> None:
+    counts = imports.take(store, Progress("traces").over(islice(imports.recorded(source, skip), limit)))
+    if not (counts["added"] or counts["known"]):
+        raise SurefootError(f"{source} holds no traces with thinking in them.")
+    others = "".join(f", {counts[name]:,} {what}" for name, what in _NOT_ADDED.items() if counts[name])
+    notify(f"From {source}: {counts['added']:,} traces added{others}.")
+
+
+def harvest(given: Given) -> Harvest:
+    options.check_concurrency(given["concurrency"])
+    data = Path(given["data"]).expanduser() if given["data"] else None
+    names = ("temperature", "top_p", "top_k", "seed", "max_tokens")
+    return Harvest(
+        sampling=Sampling(**{name: given[name] for name in names if given[name] is not None}),
+        problems=[Problems.of(each, data, given["limit"], notify) for each in given["problems"] or [DEEPSCALER]],
+        **{name: given[name] for name in ("samples", "instruction", "system", "concurrency")},
+    )
+
+
+async def open_engines(stack: AsyncExitStack, given: Given) -> dict[Engine, str]:
+    window = (given.get("max_tokens") or evaluation.EMBEDDED_CAP) + 2 * replicas.PROMPT_ROOM
+    slots = given["concurrency"] or evaluation.EMBEDDED_SLOTS
+    return await replicas.open_engines(stack, options.split(given["engine"]), given["model"], window, slots, notify)
+
+
+async def roll_out(
+    plan: Harvest, store: Store, engines: dict[Engine, str], given: Given, progress: Progress, then: Then | None = None
+) -> int:
+    """Returns how many rollouts failed."""
+    cap = given["max_tokens"] or evaluation.cap_for(list(engines))
+    plan = replace(plan, sampling=replace(plan.sampling, max_tokens=cap))
+    if failed := await collect(plan, store, engines, progress, then):
+        notify(f"{failed:,} rollouts failed, for the reasons above. The same command tries them again.")
+    return failed
+
+
+def terms(given: Given) -> Terms | None:
+    options.check_concurrency(given["concurrency"])
+    if given["max_cost"] is not None and (math.isnan(given["max_cost"]) or not given["price"]):
+        raise SurefootError("--max-cost needs a number, and the judge's --price.")
+    if not given["judge"]:
+        if given["judge_model"] or given["price"]:
+            raise SurefootError("Give --judge the URL of the judge's endpoint.")
+        return None
+    return Terms(
+        url=given["judge"],
+        model=given["judge_model"],
+        extra=given["judge_extra"],
+        concurrency=given["concurrency"] or Terms.concurrency,
+        max_cost=MAX_COST if given["max_cost"] is None else given["max_cost"],
+        **{name: given[name] for name in ("reply_tokens", "per_minute", "price")},
+    )
+
+
+def estimate(store: Store, paid: Terms, given: Given, limit: int | None) -> str:
+    return llm_labeller.estimate(unlabelled(store, limit), paid, given["window"], not given["skip_steps"])
+
+
+async def judge(store: Store, paid: Terms, given: Given, limit: int | None) -> int:
+    """Returns how many traces the judge left without labels."""
+    progress, detector = Progress("traces"), Steering.of(detector=given["detector"]).detector
+    notify(estimate(store, paid, given, limit))
+    async with open_judge(paid, store, progress) as opened:
+        labelling = llm_labeller.Judged(opened, detector, given["window"], not given["skip_steps"])
+        settings = {"prompts": prompts.VERSION, "extra": paid.extra}
+        store.admit("annotate", {"labeller": labelling.labeller, **settings, "steps": labelling.by_step})
+        rejected = await annotate(store, labelling.label, paid.concurrency, limit, progress)
+        if any(paid.rates):
+            notify(f"The judge has cost {opened.spent:,.4f} for this folder{paid.assumption}.")
+    return rejected
+
+
+def unjudged(
+    stack: AsyncExitStack,
+    store: Store,
+    engine: Engine | None,
+    given: Given,
+    progress: Progress,
+    limit: int | None = None,
+) -> Unjudged:
+    if engine and store.traces:
+        require_same_model(unlabelled(store, limit), engine)
+    steering = Steering.of(detector=given["detector"])
+    same = stack.enter_context(Grader()).same if engine else str.__eq__
+    own = given["detector"] and evaluation.digest_of(given["detector"])
+    store.admit("annotate", {"labeller": labeller_for(engine), "detector": own})
+    return Unjudged(steering.detector, store, progress, same, steering.pool)
+
+
+async def label_the_rest(labelling: Unjudged, engines: list[Engine], given: Given, limit: int | None) -> int:
+    """Returns how many traces the engine rejected."""
+    free = [engine for engine in engines for _ in range(replicas.streams_for(engine, given["concurrency"]))]
+
+    async def label(rollout: Rollout) -> Labels:
+        if not engines:
+            return await labelling.label(rollout, None, None)
+        engine = free.pop()
+        try:
+            async with engine.slot() as slot:
+                return await labelling.label(rollout, engine, slot)
+        finally:
+            free.append(engine)
+
+    return await annotate(labelling.store, label, len(free) or 1, limit, labelling.progress)
+
+
+def print_tally(tally: Tally, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(vars(tally)))
+        return
+    outcomes = ", ".join(f"{tally.outcomes[name]:,} {name}" for name in ("unnecessary", "necessary", "inconclusive"))
+    show(f"{tally.traces:,} traces are labelled, by {' and by '.join(tally.labellers) or 'nobody'}: {outcomes}.")
+    faults = dict(tally.faults)
+    if (invented := faults.pop(llm_labeller.NOT_VERBATIM, 0)) or tally.hard_negatives:
+        show(f"{invented:,} quotes were not found verbatim, and the filter turned down {tally.hard_negatives:,}.")
+    if faults:
+        show(f"Replies that could not be parsed: {', '.join(f'{n:,} for {task}' for task, n in faults.items())}.")

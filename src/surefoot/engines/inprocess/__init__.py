@@ -1,0 +1,1 @@
+"""Engines that surefoot runs itself, and the weights that they load."""

@@ -1,0 +1,1 @@
+"""What the long commands share: their replicas, a schedule over them, and progress."""

@@ -1,0 +1,1 @@
+"""The paper's figures and tables, for a corpus or a run."""

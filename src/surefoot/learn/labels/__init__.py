@@ -1,0 +1,1 @@
+"""Label the rechecks of a trace, with a judge or without one."""

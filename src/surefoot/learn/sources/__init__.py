@@ -1,0 +1,1 @@
+"""Where traces come from, and the corpus that holds them."""

@@ -1,0 +1,159 @@
+"""Unsteered rollouts of a live model."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+
+from surefoot.engines.base import Engine, Piece, Sampling
+from surefoot.errors import EngineError, SurefootError, TooLongError
+from surefoot.evaluate import benchmarks
+from surefoot.evaluate.rollout import INSTRUCTION, messages_for, seed_for
+from surefoot.jobs import replicas
+from surefoot.jobs.progress import Progress
+from surefoot.jobs.schedule import Job, Permits, Schedule
+from surefoot.learn.sources.corpus import Rollout
+from surefoot.learn.sources.store import Store, digest, problem_id_of
+from surefoot.records.problems import read_problems
+from surefoot.records.runs import BASE, Problem
+from surefoot.run.reply import does_not_think
+from surefoot.text.thinking import Splitter, left_open, thought_and_answer
+
+DEEPSCALER = "deepscaler"
+_MOST_THOUGHTLESS = 8
+
+Then = Callable[[Rollout, Engine, int | None], Awaitable[None]]
+"""Work on a rollout while the engine's slot still has it cached."""
+
+
+@dataclass(frozen=True)
+class Problems:
+    name: str
+    path: Path
+    limit: int | None
+    shuffled: bool
+
+    @classmethod
+    def of(cls, given: str, data: Path | None, limit: int | None, notify: Callable[[str], None]) -> "Problems":
+        name, path = benchmarks.locate(given, data, notify, benchmarks.NAMED | benchmarks.TRAINING)
+        problems = cls(name, path, limit, shuffled=name in benchmarks.TRAINING)
+        for _ in read_problems(path, name, need_answer=False):  # so that a bad line shows before any work is done
+            pass
+        return problems
+
+    def __iter__(self) -> Iterator[Problem]:
+        problems = read_problems(self.path, self.name, need_answer=False)
+        if self.shuffled:  # it is ordered by source, so its first problems are no sample of it
+            problems = iter(sorted(problems, key=lambda each: digest(each.problem)))
+        return islice(_once(problems), self.limit)
+
+
+def _once(problems: Iterable[Problem]) -> Iterator[Problem]:
+    seen: set[str] = set()
+    for problem in problems:
+        if (name := _name(problem, 0)) not in seen:
+            seen.add(name)
+            yield problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harvest:
+    problems: Sequence[Problems]
+    samples: int = 1
+    sampling: Sampling
+    instruction: str = INSTRUCTION
+    system: str | None = None
+    concurrency: int | None = None
+
+
+async def collect(
+    plan: Harvest, store: Store, engines: dict[Engine, str], progress: Progress, then: Then | None = None
+) -> int:
+    """Add the rollouts that the store lacks. Returns how many failed, as one with no thinking has."""
+    first, template = next(iter(engines)), await replicas.template_digest(list(engines))
+    settings = {name: getattr(plan.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
+    store.admit("collect", {"model": first.model, **settings, "instruction": plan.instruction, "system": plan.system})
+    thoughtless = in_a_row = 0
+
+    def jobs(done: bool) -> Iterator[Job]:
+        for sample in range(plan.samples):
+            for problem in _once(chain(*plan.problems)):
+                if (_name(problem, sample) in store.traces) == done:
+                    yield Job(problem, sample, [BASE])
+
+    async def work(job: Job, engine: Engine, permits: Permits) -> None:
+        nonlocal thoughtless, in_a_row
+        if _name(job.problem, job.sample) in store.traces:  # it was `then` that failed
+            progress.done += 1
+            return
+        async with engine.slot() as slot, permits.stream():
+            rollout = await _roll_out(plan, job, engine, slot, progress)
+            if not rollout.thinking.strip():
+                thoughtless, in_a_row = thoughtless + 1, in_a_row + 1
+                if in_a_row >= _MOST_THOUGHTLESS + retried:
+                    raise SurefootError(does_not_think(engine.model))
+                progress.say(f"{engine.model} answered {job.problem.id} without thinking, so that is not kept.")
+                return
+            in_a_row = 0
+            store.add_trace(rollout)
+            if then:
+                await then(rollout, engine, slot)
+        progress.done += 1
+
+    async def check(engine: Engine) -> None:
+        await replicas.check(engine, engines[engine], engine.model, template)
+
+    done, missing = (sum(1 for _ in jobs(done)) for done in (True, False))
+    retried = _passed_over(plan, store)  # they come first, so those that never think would end every later run
+    schedule = Schedule(jobs(False), work, check, progress.say)
+    async with progress.showing(done + missing, done):
+        await schedule.run(list(engines), lambda engine: replicas.streams_for(engine, plan.concurrency))
+    if thoughtless and not store.traces:
+        raise SurefootError(does_not_think(first.model))
+    return schedule.failed + thoughtless
+
+
+def _passed_over(plan: Harvest, store: Store) -> int:
+    """How many rollouts the store lacks before the last that it has."""
+    names = (_name(each, sample) for sample in range(plan.samples) for each in _once(chain(*plan.problems)))
+    return bytes(name in store.traces for name in names).rstrip(b"\0").count(0)
+
+
+def _name(problem: Problem, sample: int) -> str:
+    """By its text, since ids that are line numbers shift when the file is edited."""
+    return f"{problem.benchmark}-{problem_id_of(problem.problem)}-{sample}"
+
+
+async def _roll_out(plan: Harvest, job: Job, engine: Engine, slot: int | None, progress: Progress) -> Rollout:
+    problem = job.problem
+    messages = messages_for(problem.problem, plan.instruction, plan.system)
+    prompt = await engine.render(messages)
+    limit = plan.sampling.max_tokens
+    if engine.window:
+        limit = min(limit, engine.window - (await engine.count(prompt) or len(prompt) // 3) - 1)
+    if limit < 1:
+        raise TooLongError(f"The prompt does not fit the engine's window of {engine.window} tokens.")
+    sampling = replace(plan.sampling, max_tokens=limit, seed=seed_for(plan.sampling.seed, problem, job.sample))
+    splitter, parts, tokens, last = Splitter(left_open(prompt)), [], 0, Piece("", 0)
+    async with aclosing(engine.complete(prompt, sampling, slot)) as pieces:
+        async for last in pieces:
+            progress.count(last.tokens)
+            tokens += last.tokens * splitter.thinking
+            parts += splitter.feed(last.text)
+    if last.finish is None:
+        raise EngineError(f"The {engine.kind} engine broke off its reply before the end.")
+    thinking, response = thought_and_answer(parts + splitter.close())
+    return Rollout(
+        id=_name(problem, job.sample),
+        problem_id=problem_id_of(problem.problem),
+        model=engine.model,
+        dataset=problem.benchmark,
+        problem=problem.problem,
+        answer=problem.answer or None,
+        messages=[dict(message) for message in messages],
+        thinking=thinking,
+        response=response,
+        finish=last.finish,
+        tokens=tokens,
+    )

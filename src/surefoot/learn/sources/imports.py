@@ -1,0 +1,121 @@
+"""Take recorded traces into a store: a file of them, the proxy's record, another corpus, or an evaluation's base."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from surefoot.errors import SurefootError
+from surefoot.learn.sources.corpus import Rollout, read_rollouts
+from surefoot.learn.sources.store import Store, problem_id_of
+from surefoot.records import served
+from surefoot.records.problems import first_of
+from surefoot.records.rows import OnError, Row, read_rows
+from surefoot.records.runs import BASE, Folder
+from surefoot.records.traces import OUTPUT_FIELDS, THINKING_FIELDS, text_of
+from surefoot.run.replay import reply_in
+from surefoot.text.thinking import HARMONY, TAGS, Splitter, thought_and_answer
+
+
+def take(store: Store, rollouts: Iterable[Rollout]) -> Counter[str]:
+    """Counts those that were `added`, were `known` already or had `no thinking`."""
+    counts, known = Counter[str](), set(store.traces.values())
+    for rollout in rollouts:
+        content = store.content_of(rollout)
+        kind = "no thinking" if not rollout.thinking.strip() else "known" if content in known else "added"
+        counts[kind] += 1
+        if kind == "added":
+            known.add(content)
+            rollout.id += f"-{content[:8]}" * (rollout.id in store.traces)
+            store.add_trace(rollout)
+    return counts
+
+
+def recorded(path: Path, on_error: OnError) -> Iterator[Rollout]:
+    if Folder(path).manifest_file.exists():
+        yield from _base_of(Folder(path))
+    elif path.is_dir():
+        yield from read_rollouts(path)
+    else:
+        name = Path(path.name.removesuffix(".gz")).stem
+        for row in read_rows(path, on_error, plain="text"):
+            try:
+                yield rollout_of(row, name)
+            except SurefootError as error:
+                on_error(error)
+
+
+def _base_of(folder: Folder) -> Iterator[Rollout]:
+    model, problems = folder.manifest().settings["model"], folder.problems()
+    for _, each in folder.rollouts():
+        if each.method == BASE:
+            problem, (thinking, response) = problems.get((each.benchmark, each.id)), _parts(each.text)
+            yield Rollout(
+                id=f"{each.benchmark}-{each.id}-{each.sample}",
+                problem_id=problem_id_of(problem.problem) if problem else f"{each.benchmark}-{each.id}",
+                model=model,
+                dataset=each.benchmark,
+                problem=problem.problem if problem else "",
+                answer=problem.answer if problem else None,
+                thinking=thinking,
+                response=response,
+                finish=each.finish,
+                tokens=each.tokens.thinking,
+            )
+
+
+def _parts(text: str) -> tuple[str, str]:
+    text, opened = reply_in(text)
+    splitter = Splitter(opened)
+    return thought_and_answer(splitter.feed(text) + splitter.close())
+
+
+def rollout_of(row: Row, dataset: str) -> Rollout:
+    def named(*names: str) -> str:
+        value = first_of(row, names)
+        return str(value) if isinstance(value, str | int) else ""
+
+    from_proxy, given = row.fields.get("format") == served.FORMAT, row.fields.get("messages")
+    if from_proxy and row.fields.get("version") != 1:
+        raise SurefootError(f"{row.where}: the record has a format that this release lacks: upgrade surefoot.")
+    messages = given if isinstance(given, list) and all(isinstance(each, dict) for each in given) else []
+    if messages and messages[-1].get("role") == "assistant":  # a conversation that holds its reply
+        *messages, last = messages
+        if not row.fields.keys() & {*THINKING_FIELDS, *OUTPUT_FIELDS}:
+            row = row._replace(fields=row.fields | last)
+    thinking, response = _parts(text_of(row))
+    finish = named("finish", "finish_reason") or None
+    if (cut := _first_injection(thinking, row.fields.get("injected"))) is not None:
+        thinking, response, finish = thinking[:cut], "", "steered"  # what follows is not how the check would have ended
+    asked = next((each.get("content") for each in reversed(messages) if each.get("role") == "user"), "")
+    if isinstance(asked, list):
+        asked = "\n".join(str(part.get("text", "")) for part in asked if isinstance(part, dict))
+    problem = named("problem", "question") or ("" if from_proxy else named("prompt")) or str(asked or "")
+    rollout = Rollout(
+        id=named("id") or f"{dataset}-{row.number}",
+        model=named("model"),
+        dataset=named("dataset", "benchmark") or dataset,
+        problem=problem,
+        answer=None if from_proxy else named("answer") or None,
+        messages=messages or None,
+        thinking=thinking,
+        response=response or (named("answer") if from_proxy and finish != "steered" else None),
+        finish=finish,
+    )
+    try:
+        msgspec.json.encode(rollout)
+    except UnicodeError as error:
+        raise SurefootError(f"{row.where}: the text holds half of a Unicode character.") from error
+    rollout.problem_id = named("problem_id") or problem_id_of(problem or thinking)
+    return rollout
+
+
+def _first_injection(thinking: str, injected: Any) -> int | None:
+    if not (isinstance(injected, list) and injected):
+        return None
+    words = str(injected[0])
+    for closer in (*TAGS.closers, *HARMONY.closers):
+        words = words.partition(closer)[0]
+    return max(thinking.find(words.strip()), 0)

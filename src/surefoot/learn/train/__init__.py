@@ -1,0 +1,1 @@
+"""From labels to detectors and pools."""
