@@ -15,7 +15,7 @@ from pathlib import Path
 from surefoot.errors import UnansweredError
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels.agreement import Agreement
-from surefoot.learn.labels.llm_client import Terms, open_judge
+from surefoot.learn.labels.llm_client import JudgeSettings, open_judge
 from surefoot.learn.labels.prompts import FILTER, OUTCOME
 from surefoot.learn.sources.corpus import read_corpus
 from surefoot.learn.sources.store import open_store
@@ -41,10 +41,10 @@ async def verdict(judge, task, texts):
 
 
 async def main(folder, url, cache):
-    terms = Terms(url=url, extra={"chat_template_kwargs": {"enable_thinking": False}}, reply_tokens=100)
+    settings = JudgeSettings(url=url, extra={"chat_template_kwargs": {"enable_thinking": False}}, reply_tokens=100)
     asked, found = [each for trace in read_corpus(Path(folder)) for each in questions(trace)], {}
     with open_store(Path(cache)) as store:
-        async with open_judge(terms, store, Progress()) as judge:
+        async with open_judge(settings, store, Progress()) as judge:
             for task in (OUTCOME, FILTER):
                 own = [(texts, label) for each, texts, label in asked if each is task]
                 said = [await verdict(judge, task, texts) for texts, _ in own]

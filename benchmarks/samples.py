@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from surefoot.learn.sources.corpus import LABELS, TRACES, Check, read_corpus
+from surefoot.learn.sources.corpus import LABELS, TRACES, LabelledRecheck, read_corpus
 from surefoot.records import journal
 from surefoot.text.sentences import split
 
@@ -25,7 +25,7 @@ def excerpt(trace, check):
     def moved(spans):
         return [(a - start, b - start) for a, b in spans if start <= a and b <= check.end]
 
-    checks = [Check(moved(c.onsets), c.end - start, c.outcome) for c in trace.rechecks if moved(c.onsets)]
+    checks = [LabelledRecheck(moved(c.onsets), c.end - start, c.outcome) for c in trace.rechecks if moved(c.onsets)]
     return msgspec.structs.replace(
         trace,
         id=f"{trace.id}-{start}",

@@ -159,7 +159,7 @@ async def test_a_judge_that_may_be_paid_for_stops_at_a_default(key, more, reques
 
 
 def test_a_judge_on_another_machine_may_be_paid_for():
-    assert judge.Terms(url="https://judge.invalid/v1").cost(1e6, 0) > 0
+    assert judge.JudgeSettings(url="https://judge.invalid/v1").cost(1e6, 0) > 0
 
 
 async def test_a_reply_that_is_lost_on_its_way_counts_towards_the_cap(tmp_path):
@@ -198,5 +198,5 @@ async def test_the_check_of_a_judge_is_one_request_and_outlasts_a_busy_moment():
     count = itertools.count()
     async with ScriptedJudge() as server:
         server.screen = lambda *_: None if next(count) else web.Response(status=503)
-        await judge.check_judge(judge.Terms(url=server.url))
+        await judge.check_judge(judge.JudgeSettings(url=server.url))
     assert len(server.asked) == 1

@@ -16,8 +16,8 @@ from surefoot.experience import combine
 from surefoot.experience.pool import experience_of
 from surefoot.experience.table import Table
 from surefoot.learn.sources.corpus import read_corpus, units_of
-from surefoot.learn.train.health import area, shortcomings
-from surefoot.learn.train.pools import gather
+from surefoot.learn.train.health import auc_within_models, shortcomings
+from surefoot.learn.train.pools import merge_units
 
 
 @pytest.fixture(scope="module")
@@ -89,13 +89,13 @@ def test_of_two_additions_at_once_one_is_refused(folder, tmp_path, monkeypatch):
     link.symlink_to(out)
     rivals = []
 
-    def gather_beside_a_rival(*given):
+    def merge_beside_a_rival(*given):
         words = [sys.executable, "-m", "surefoot", "pool", "build", second, "--out", link, "--add"]
         rivals.append(subprocess.run(words, capture_output=True, text=True, check=False))
-        return gather(*given)
+        return merge_units(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr("surefoot.cli.pool.gather", gather_beside_a_rival)
+        patch.setattr("surefoot.cli.pool.merge_units", merge_beside_a_rival)
         assert run("pool", "build", first, "--out", out, "--add").code == 0
     assert rivals[0].returncode == 1 and "Another command is writing" in rivals[0].stderr
     run("pool", "build", second, "--out", tmp_path / "other")
@@ -159,9 +159,9 @@ def test_small_and_one_sided_pools_are_warned_of(units):
 def test_the_auc_is_scikit_learns_and_a_models_name_earns_nothing(units):
     table, everything = Table.of(units, 300, False), np.arange(len(units))
     scores = np.random.default_rng(0).integers(5, size=len(units)) - 1.0 * table.necessary
-    assert area(table, everything, scores).value == pytest.approx(roc_auc_score(~table.necessary, scores))
+    assert auc_within_models(table, everything, scores).value == pytest.approx(roc_auc_score(~table.necessary, scores))
     weak = table.necessary | (everything % 5 == 0)
-    assert area(replace(table, models=[str(each) for each in weak]), everything, -1.0 * weak).value == 0.5
+    assert auc_within_models(replace(table, models=[str(each) for each in weak]), everything, -1.0 * weak).value == 0.5
 
 
 def test_search(folder, tmp_path):

@@ -11,7 +11,7 @@ from harness import serving, until
 from parts import RECHECK, SOLUTION, units
 from processes import surefoot
 from test_command import running
-from test_contest import worded
+from test_comparison import worded
 from upstream import Upstream, script
 
 from surefoot import Pool
@@ -19,7 +19,7 @@ from surefoot.cli import learner
 from surefoot.experience.pool import experience_of
 from surefoot.experience.table import SERVED, Table
 from surefoot.learn import online
-from surefoot.learn.train.contest import Verdict
+from surefoot.learn.train.comparison import PoolComparison
 from surefoot.records.lessons import Lessons
 from surefoot.records.rows import Row
 
@@ -53,8 +53,8 @@ def upstream_of(thought=THOUGHT, **options):
 
 @pytest.fixture
 def winning(monkeypatch):
-    """One reply's units can't win a contest."""
-    monkeypatch.setattr(online, "contest", lambda *_: Verdict(True, "it is let win"))
+    """One reply's units can't win a comparison."""
+    monkeypatch.setattr(online, "compare_pools", lambda *_: PoolComparison(True, "it is let win"))
 
 
 def learned(lessons, model="toy"):

@@ -11,9 +11,9 @@ from surefoot.cli.shared.running import resumable
 from surefoot.cli.shared.terminal import Complaints, notify, show
 from surefoot.errors import SurefootError
 from surefoot.jobs.progress import Progress
-from surefoot.learn.labels.annotate import Tally
+from surefoot.learn.labels.annotate import LabelCounts
 from surefoot.learn.sources.corpus import manifest_of, traces_file
-from surefoot.learn.sources.store import Store, open_store
+from surefoot.learn.sources.store import CorpusStore, open_store
 
 
 @click.command("annotate")
@@ -41,8 +41,8 @@ def command(
     SOURCE is a folder from `collect`, or with --out whatever `collect --from` reads. A folder has one labeller. Stop it
     at any time: the same command goes on where it was, and pays for no answer twice.
     """
-    paid, skip, rejected = stages.terms(given), Complaints(), 0
-    if given["estimate"] and not paid:
+    judge, skip, rejected = stages.judge_settings(given), Complaints(), 0
+    if given["estimate"] and not judge:
         raise SurefootError("--estimate is of a judge's cost, so it needs --judge.")
     if out is None and not (source.is_dir() and manifest_of(source)):
         raise SurefootError(f"{source} is not a folder from `surefoot collect`: give --out a folder for the labels.")
@@ -51,24 +51,24 @@ def command(
             stages.take(store, source, skip, limit)
             limit = None
         traces_file(store.folder)
-        if paid and given["estimate"]:
-            show(stages.estimate(store, paid, given, limit))
+        if judge and given["estimate"]:
+            show(stages.estimate(store, judge, given, limit))
             ctx.exit(skip.finish())
-        elif paid:
-            rejected = resumable(stages.judge(store, paid, given, limit))
+        elif judge:
+            rejected = resumable(stages.label_by_judge(store, judge, given, limit))
         else:
             rejected = resumable(_without_a_judge(store, given, limit))
-        stages.print_tally(Tally.of(store), as_json)
+        stages.print_label_counts(LabelCounts.of(store), as_json)
     if rejected:
-        advice = " If they were too long for the judge, give a smaller --window." * bool(paid)
+        advice = " If they were too long for the judge, give a smaller --window." * bool(judge)
         notify(f"{rejected:,} traces failed, for the reasons above. The same command tries them again.{advice}")
     ctx.exit(skip.finish() or stages.status(rejected, store))
 
 
-async def _without_a_judge(store: Store, given: stages.Given, limit: int | None) -> int:
+async def _without_a_judge(store: CorpusStore, given: stages.Given, limit: int | None) -> int:
     async with AsyncExitStack() as stack:
         engines = list(await stages.open_engines(stack, given)) if given["engine"] or given["model"] else []
         if not engines:
             notify("With neither --judge nor --engine, only the text's own signs are read.")
-        labelling = stages.unjudged(stack, store, next(iter(engines), None), given, Progress("traces"), limit)
+        labelling = stages.heuristic_labeller(stack, store, next(iter(engines), None), given, Progress("traces"), limit)
         return await stages.label_the_rest(labelling, engines, given, limit)

@@ -11,8 +11,8 @@ from surefoot.cli.shared.outputs import files_of
 from surefoot.cli.shared.running import resumable
 from surefoot.cli.shared.terminal import Complaints, show
 from surefoot.jobs.progress import Progress
-from surefoot.learn.sources.collect import Harvest
-from surefoot.learn.sources.store import Store, open_store
+from surefoot.learn.sources.collect import CollectSettings
+from surefoot.learn.sources.store import CorpusStore, open_store
 from surefoot.records.outputs import require_apart
 
 
@@ -37,7 +37,7 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
     Stop it at any time: the same command goes on where it was. More problems and traces can be added to a folder.
     """
     skip, failed = Complaints(), 0
-    plan = stages.harvest(given) if given["problems"] or not sources else None
+    plan = stages.collect_settings(given) if given["problems"] or not sources else None
     require_apart(files_of([out]), [*sources, *(each.path for each in (plan.problems if plan else ()))])
     with open_store(out) as store:
         for source in sources:
@@ -48,6 +48,6 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
     ctx.exit(skip.finish() or stages.status(failed, store))
 
 
-async def _collect(plan: Harvest, store: Store, given: stages.Given) -> int:
+async def _collect(plan: CollectSettings, store: CorpusStore, given: stages.Given) -> int:
     async with AsyncExitStack() as stack:
         return await stages.roll_out(plan, store, await stages.open_engines(stack, given), given, Progress())

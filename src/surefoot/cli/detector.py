@@ -13,10 +13,10 @@ from surefoot.cli.shared.terminal import notify, show
 from surefoot.errors import SurefootError
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels.signs import SIGNS
-from surefoot.learn.sources.corpus import Trace, stream_corpora
+from surefoot.learn.sources.corpus import LabelledTrace, stream_corpora
 from surefoot.learn.train import training
 from surefoot.learn.train.recipes import LINEAR, RECIPES
-from surefoot.learn.train.scoring import UNSCORED, Scored, count_all, scored
+from surefoot.learn.train.scoring import UNSCORED, DetectorScores, count_all, scored
 from surefoot.presets import Steering
 from surefoot.records.outputs import claimed, require_free
 
@@ -101,7 +101,7 @@ def score(folders: tuple[Path, ...], detector: str | None, as_json: bool) -> Non
         _print(natural, "problems")
 
 
-def _judged(traces: Iterable[Trace]) -> Iterator[Trace]:
+def _judged(traces: Iterable[LabelledTrace]) -> Iterator[LabelledTrace]:
     """With no judge, the onsets are a detector's own, so a score on them would show only likeness to it."""
     unjudged = 0
     for trace in traces:
@@ -113,7 +113,7 @@ def _judged(traces: Iterable[Trace]) -> Iterator[Trace]:
         notify(f"{unjudged:,} traces are not scored: they had no judge, so their onsets are a detector's own.")
 
 
-def _print(natural: Scored, what: str) -> None:
+def _print(natural: DetectorScores, what: str) -> None:
     show(f"On all {natural.sentences:,} sentences of {natural.problems:,} {what}, with {natural.onsets:,} onsets:")
     for name in ("f1", "precision", "recall", "accuracy", "fires_on_rethinks"):
         show(f"  {name.replace('_', ' ').capitalize():<18} {getattr(natural, name).spell(1, 3)}")

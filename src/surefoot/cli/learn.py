@@ -19,14 +19,14 @@ from surefoot.engines.http import server_root, without_credentials
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.jobs.progress import Progress
-from surefoot.learn.labels.annotate import Tally
+from surefoot.learn.labels.annotate import LabelCounts
 from surefoot.learn.labels.llm_client import check_judge
-from surefoot.learn.sources.collect import Harvest
-from surefoot.learn.sources.corpus import Rollout, manifest_of, read_rollouts
-from surefoot.learn.sources.store import Store, open_store
-from surefoot.learn.train.contest import contest
+from surefoot.learn.sources.collect import CollectSettings
+from surefoot.learn.sources.corpus import RawTrace, manifest_of, read_rollouts
+from surefoot.learn.sources.store import CorpusStore, open_store
+from surefoot.learn.train.comparison import compare_pools
 from surefoot.learn.train.health import health, shortcomings
-from surefoot.learn.train.pools import SHIPPED, Gathered, Shape, gather, pool_file
+from surefoot.learn.train.pools import SHIPPED, MergedUnits, Shape, merge_units, pool_file
 from surefoot.presets import Steering
 from surefoot.records.locks import locked_file
 from surefoot.records.outputs import Derived, require_apart
@@ -50,21 +50,21 @@ def command(ctx: click.Context, /, out: Path, alone: bool, overwrite: bool, **gi
     With no --judge, the model is probed. The pool is the shipped one unless the new one beats that on held-out
     problems. Stop it at any time: the same command goes on where it was.
     """
-    paid, plan = stages.terms(given), stages.harvest(given)
+    judge, plan = stages.judge_settings(given), stages.collect_settings(given)
     Steering.of(detector=given["detector"])  # so that a bad file shows before any work is done
     read = [*(each.path for each in plan.problems), *(Path(each).expanduser() for each in [given["detector"]] if each)]
     require_apart([out / POOL, *outputs.files_of([out])], read)
     derived = Derived(out, {POOL: partial(_is_made_from, out)}, overwrite)
     derived.check()
-    if paid:
-        resumable(check_judge(paid))
+    if judge:
+        resumable(check_judge(judge))
     with open_store(out) as store:
-        failed = resumable(_collect(plan, store, given, probe=paid is None))
-        if paid:
-            failed += resumable(stages.judge(store, paid, given, None))
-        tally = Tally.of(store)
-        stages.print_tally(tally, as_json=False)
-        own, wins = _choose(out, tally, alone)
+        failed = resumable(_collect(plan, store, given, probe=judge is None))
+        if judge:
+            failed += resumable(stages.label_by_judge(store, judge, given, None))
+        counts = LabelCounts.of(store)
+        stages.print_label_counts(counts, as_json=False)
+        own, wins = _choose(out, counts, alone)
         with locked_file(out / POOL):
             derived.write({POOL: _packed(own[1]) if own else pool_file(SHIPPED).read_bytes()})
     if own:
@@ -79,21 +79,21 @@ def command(ctx: click.Context, /, out: Path, alone: bool, overwrite: bool, **gi
     ctx.exit(stages.status(failed, store))
 
 
-def _choose(out: Path, tally: Tally, alone: bool) -> tuple[tuple[Gathered, Pool] | None, bool]:
+def _choose(out: Path, counts: LabelCounts, alone: bool) -> tuple[tuple[MergedUnits, Pool] | None, bool]:
     """The pool to write, if not the shipped one, and whether it beats that."""
-    if not (alone or tally.outcomes["necessary"] or tally.outcomes["unnecessary"]):
+    if not (alone or counts.outcomes["necessary"] or counts.outcomes["unnecessary"]):
         show("No recheck has a conclusive label, so there is nothing to learn from.")
         return None, False
     shipped = Pool.load(pool_file(SHIPPED))
     for joined in (False,) if alone else (False, True):
-        gathered = gather([SHIPPED, out] if joined else [out], Shape())
-        if alone or joined or not shortcomings(gathered.table):
+        merged = merge_units([SHIPPED, out] if joined else [out], Shape())
+        if alone or joined or not shortcomings(merged.table):
             name = "A pool of these rechecks" + " and the shipped ones" * joined
-            notify(f"{name} has {len(gathered.table):,} units, and is being tested.")
-            wins, why = contest(pool := gathered.pool(), shipped)
+            notify(f"{name} has {len(merged.table):,} units, and is being tested.")
+            wins, why = compare_pools(pool := merged.pool(), shipped)
             show(f"{name} {'beats' if wins else 'is not shown to beat'} the shipped pool: {why}.")
             if wins or alone:
-                return (gathered, pool), wins
+                return (merged, pool), wins
     return None, False
 
 
@@ -117,14 +117,14 @@ def _address(engine: str) -> str:
     return without_credentials(parts) if parts else "URL"
 
 
-async def _collect(plan: Harvest, store: Store, given: stages.Given, probe: bool) -> int:
+async def _collect(plan: CollectSettings, store: CorpusStore, given: stages.Given, probe: bool) -> int:
     async with AsyncExitStack() as stack:
         engines, progress = await stages.open_engines(stack, given), Progress()
         if not probe:
             return await stages.roll_out(plan, store, engines, given, progress)
-        labelling = stages.unjudged(stack, store, next(iter(engines)), given, progress)
+        labelling = stages.heuristic_labeller(stack, store, next(iter(engines)), given, progress)
 
-        async def label(rollout: Rollout, engine: Engine, slot: int | None) -> None:
+        async def label(rollout: RawTrace, engine: Engine, slot: int | None) -> None:
             store.add_labels(await labelling.label(rollout, engine, slot))
 
         failed = await stages.roll_out(plan, store, engines, given, progress, label)

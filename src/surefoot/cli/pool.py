@@ -14,8 +14,8 @@ from surefoot.cli.shared.terminal import notify, show
 from surefoot.control.protocols import CONTEXT
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import WINDOW, K, Pool, experience_of
-from surefoot.learn.train.health import Health, health, shortcomings
-from surefoot.learn.train.pools import SHIPPED, Gathered, Shape, gather, pool_file
+from surefoot.learn.train.health import PoolHealth, health, shortcomings
+from surefoot.learn.train.pools import SHIPPED, MergedUnits, Shape, merge_units, pool_file
 from surefoot.records.outputs import claimed, require_free
 from surefoot.text.terms import hashed, terms
 
@@ -88,24 +88,24 @@ def _make(sources: list[Path], out: Path, add: bool, overwrite: bool, **shaping:
     shape = Shape(**shaping)
     with claimed(out, outputs.files_of(sources), add or overwrite):
         onto = out if add and out.is_file() and out.stat().st_size else None
-        gathered = gather(sources, shape, onto)
-        notify(f"Fitting to {len(gathered.table):,} units.")
-        pool = gathered.pool()
+        merged = merge_units(sources, shape, onto)
+        notify(f"Fitting to {len(merged.table):,} units.")
+        pool = merged.pool()
         experience_of(pool).fits.pack()  # the slow part, after which --out is looked at again
         require_free(out, overwrite or onto is not None)
         pool.save(out)
-    print_counts(gathered, out)
-    if shape.size and len(gathered.table) < shape.size:
+    print_counts(merged, out)
+    if shape.size and len(merged.table) < shape.size:
         notify(f"Warning: there are too few rechecks for {shape.size:,} units at this balance.")
-    for warning in shortcomings(gathered.table):
+    for warning in shortcomings(merged.table):
         notify(f"Warning: {warning}")
 
 
-def print_counts(gathered: Gathered, out: Path) -> None:
-    table = gathered.table
+def print_counts(merged: MergedUnits, out: Path) -> None:
+    table = merged.table
     show(
-        f"{out} holds {len(table):,} units, {table.necessary.sum():,} of them necessary. Of {gathered.read:,} read, "
-        f"{gathered.duplicates:,} were duplicates, {gathered.relabelled:,} of those with another label."
+        f"{out} holds {len(table):,} units, {table.necessary.sum():,} of them necessary. Of {merged.read:,} read, "
+        f"{merged.duplicates:,} were duplicates, {merged.relabelled:,} of those with another label."
     )
 
 
@@ -121,7 +121,7 @@ def info(pool: str, as_json: bool) -> None:
         print_health(found)
 
 
-def print_health(found: Health) -> None:
+def print_health(found: PoolHealth) -> None:
     def listed(counts: dict[str, int]) -> str:
         names = [f"{name or 'unnamed'} ({count:,})" for name, count in counts.items()]
         return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)

@@ -173,8 +173,8 @@ def _check(words: list[str], ask: bool) -> None:
         found, rest = found.get_command(ctx, rest[0]), rest[1:]
     # A folder that exists stands in for the corpus.
     given = found.make_context(words[0], [word if word.startswith("--") else "." for word in rest]).params
-    if words[0] == "annotate" and (paid := stages.terms(given)) and ask:
-        asyncio.run(check_judge(paid))
+    if words[0] == "annotate" and (judge := stages.judge_settings(given)) and ask:
+        asyncio.run(check_judge(judge))
     elif words[0] == "detector":
         require_libraries(RECIPES.get(given["name"]))
     elif words[0] == "eval" and ask:

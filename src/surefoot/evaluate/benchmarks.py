@@ -15,7 +15,7 @@ from surefoot.records.runs import Problem
 from surefoot.records.tables import plain_name
 
 
-class Source(NamedTuple):
+class HubDataset(NamedTuple):
     repository: str
     config: str
     split: str
@@ -23,14 +23,14 @@ class Source(NamedTuple):
 
 
 NAMED = {
-    "aime24": Source("HuggingFaceH4/aime_2024", "default", "train", 16),
-    "aime25": Source("MathArena/aime_2025", "default", "train", 16),
-    "amc23": Source("math-ai/amc23", "default", "test", 4),
-    "math500": Source("HuggingFaceH4/MATH-500", "default", "test"),
-    "olympiadbench": Source("math-ai/olympiadbench", "default", "test"),
-    "gsm8k": Source("openai/gsm8k", "main", "test"),
+    "aime24": HubDataset("HuggingFaceH4/aime_2024", "default", "train", 16),
+    "aime25": HubDataset("MathArena/aime_2025", "default", "train", 16),
+    "amc23": HubDataset("math-ai/amc23", "default", "test", 4),
+    "math500": HubDataset("HuggingFaceH4/MATH-500", "default", "test"),
+    "olympiadbench": HubDataset("math-ai/olympiadbench", "default", "test"),
+    "gsm8k": HubDataset("openai/gsm8k", "main", "test"),
 }
-TRAINING = {"deepscaler": Source("agentica-org/DeepScaleR-Preview-Dataset", "default", "train")}
+TRAINING = {"deepscaler": HubDataset("agentica-org/DeepScaleR-Preview-Dataset", "default", "train")}
 """To collect experience on."""
 TABLE_1 = "table1"
 """The paper's five sets."""
@@ -38,7 +38,7 @@ _SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".jsonl.gz")
 
 
 @dataclass(frozen=True)
-class Chosen:
+class BenchmarkSubset:
     """The part of a set that is to be run."""
 
     name: str
@@ -50,8 +50,8 @@ class Chosen:
 
 def load(
     spelled: Iterable[str], folder: Path | None, limit: int | None, samples: int | None, notify: Callable[[str], None]
-) -> list[Chosen]:
-    chosen: dict[str, Chosen] = {}
+) -> list[BenchmarkSubset]:
+    chosen: dict[str, BenchmarkSubset] = {}
     for given in (name for each in spelled for name in _expand(each)):
         name, path = locate(given, folder, notify, NAMED)
         usual = 1 if Path(given).expanduser() == path else NAMED[name].samples
@@ -63,12 +63,12 @@ def load(
                 problems.append(problem)
         if name in chosen and chosen[name].digest != digest.hexdigest():
             raise SurefootError(f"Two different benchmarks are both called {name}: rename one of the files.")
-        chosen[name] = Chosen(name, digest.hexdigest(), size, problems, samples or usual)
+        chosen[name] = BenchmarkSubset(name, digest.hexdigest(), size, problems, samples or usual)
     return list(chosen.values())
 
 
 def locate(
-    given: str, folder: Path | None, notify: Callable[[str], None], named: dict[str, Source]
+    given: str, folder: Path | None, notify: Callable[[str], None], named: dict[str, HubDataset]
 ) -> tuple[str, Path]:
     """A set's name and its file."""
     path, name = Path(given).expanduser(), _named(given)
@@ -102,7 +102,7 @@ def _in_folder(folder: Path, name: str, split: str) -> Path:
     raise SurefootError(f"{folder} has no {name}.jsonl (or .json, .csv, .parquet), and no {name}/test.jsonl.")
 
 
-def _from_hub(name: str, source: Source, notify: Callable[[str], None]) -> Path:
+def _from_hub(name: str, source: HubDataset, notify: Callable[[str], None]) -> Path:
     if not find_spec("huggingface_hub"):
         raise SurefootError(f"Downloading {name} needs the 'eval' extra. Or give --data a folder that holds it.")
     from surefoot.engines.inprocess.hub import fetch_split

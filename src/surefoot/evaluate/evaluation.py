@@ -10,11 +10,11 @@ from typing import Any
 
 from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import EngineError, SurefootError
-from surefoot.evaluate.benchmarks import Chosen
+from surefoot.evaluate.benchmarks import BenchmarkSubset
 from surefoot.evaluate.leg_cache import Branches
 from surefoot.evaluate.methods import Method, nowait_tokens
 from surefoot.evaluate.rollout import INSTRUCTION, Sample, Setup, roll_out
-from surefoot.evaluate.store import Store, open_store
+from surefoot.evaluate.store import RunStore, open_store
 from surefoot.experience.estimators import Vote
 from surefoot.experience.holdout import Holdout
 from surefoot.grading.grader import Grader
@@ -33,7 +33,7 @@ _GRADERS = 2
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     out: Path
-    benchmarks: Sequence[Chosen]
+    benchmarks: Sequence[BenchmarkSubset]
     methods: Sequence[Method]
     engines: Sequence[str] = ()
     model: str | None = None
@@ -133,7 +133,7 @@ def _notes(plan: Plan) -> list[str]:
 
 class _Evaluation:
     def __init__(
-        self, plan: Plan, setup: Setup, store: Store, steerings: dict[str, Steering], progress: Progress
+        self, plan: Plan, setup: Setup, store: RunStore, steerings: dict[str, Steering], progress: Progress
     ) -> None:
         self._plan, self._setup, self._store, self._steerings, self._progress = plan, setup, store, steerings, progress
         self._holdouts = {pool: Holdout(pool) for pool in {each.pool for each in steerings.values()}}

@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot import __version__
 from surefoot.errors import SurefootError
-from surefoot.evaluate.benchmarks import Chosen
+from surefoot.evaluate.benchmarks import BenchmarkSubset
 from surefoot.evaluate.methods import Method
 from surefoot.records import atomic, journal
 from surefoot.records.locks import holding
@@ -17,7 +17,7 @@ from surefoot.records.runs import Benchmark, Folder, Manifest, Rollout
 _ADVICE = "Use the settings that it had, or another --out."
 
 
-class Store:
+class RunStore:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.manifest = folder.manifest() if folder.manifest_file.exists() else None
@@ -32,7 +32,11 @@ class Store:
             self.manifest = None  # nothing came of its settings, so they may be changed
 
     def admit(
-        self, settings: dict[str, Any], methods: dict[str, dict[str, Any]], sets: Sequence[Chosen], notes: list[str]
+        self,
+        settings: dict[str, Any],
+        methods: dict[str, dict[str, Any]],
+        sets: Sequence[BenchmarkSubset],
+        notes: list[str],
     ) -> None:
         """Add methods, benchmarks, problems and samples, but refuse whatever would change a result that is there."""
         manifest = self.manifest
@@ -103,6 +107,6 @@ def locked(path: Path, rival: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_store(path: Path) -> Iterator[Store]:
+def open_store(path: Path) -> Iterator[RunStore]:
     with locked(path, "evaluation"):
-        yield Store(Folder(path))
+        yield RunStore(Folder(path))

@@ -13,12 +13,12 @@ from surefoot.experience.pool import VERSION, Experience, Pool, credit_of, exper
 from surefoot.experience.privacy import without_text
 from surefoot.experience.table import SERVED, Table
 from surefoot.experience.units import Unit
-from surefoot.learn.labels.episodes import breaks_off, episodes, survey
+from surefoot.learn.labels.episodes import breaks_off, detect, episodes
 from surefoot.learn.labels.heuristic_labeller import outcome_of
 from surefoot.learn.labels.signs import signs
-from surefoot.learn.sources.corpus import Check, Trace, units_of
+from surefoot.learn.sources.corpus import LabelledRecheck, LabelledTrace, units_of
 from surefoot.learn.sources.imports import rollout_of
-from surefoot.learn.train.contest import contest
+from surefoot.learn.train.comparison import compare_pools
 from surefoot.presets import Steering
 from surefoot.records import archive
 from surefoot.records.lessons import Lessons
@@ -29,7 +29,7 @@ from surefoot.records.served import located
 MOST_UNITS = 30_000
 """Of those learned so. The oldest give way."""
 _FRESH = 0.2
-"""The share of the waiting units that must be new for another contest. One in every round would be won by luck."""
+"""The share of the waiting units that must be new for another comparison. One in every round would be won by luck."""
 
 
 def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
@@ -40,17 +40,17 @@ def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
     rollout, fields = rollout_of(reply, ""), reply.fields
     thinking, drawn = rollout.thinking, fields["status"] in ("control", "shadow")
     acts_at, familiar = _decided(reply)
-    sentences, onsets, first_answer = survey(thinking, detector)
+    sentences, onsets, first_answer = detect(thinking, detector)
     if "prompt" in fields:
         rollout.problem = str(fields["prompt"])
     checks = [
-        Check(
+        LabelledRecheck(
             each.onsets, each.end, outcome_of(signs(thinking, each), None, breaks_off(each, sentences, rollout.finish))
         )
         for each in episodes(sentences, onsets)
     ]
     named = {name: getattr(rollout, name) for name in ("id", "problem_id", "model", "dataset", "problem", "thinking")}
-    for unit in units_of([Trace(**named, labeller=SERVED, rechecks=checks, first_answer=first_answer)]):
+    for unit in units_of([LabelledTrace(**named, labeller=SERVED, rechecks=checks, first_answer=first_answer)]):
         skippable = unit.position >= acts_at
         # The signs know only English mathematics, and would call every other check unnecessary.
         if unit.position in familiar and (drawn or not skippable):
@@ -98,7 +98,7 @@ def learn(lessons: Lessons, model: str, replies: list[Row]) -> dict[str, Any]:
         untried = _newest(combine.joined([*waiting, Table.of(new, present.window, keep_text=False)]))
         if (fresh := fresh + len(new)) >= _FRESH * len(untried):
             challenger, fresh = grown(pool, untried), 0
-            wins, logged["why"] = contest(challenger, pool)
+            wins, logged["why"] = compare_pools(challenger, pool)
             if wins:
                 challenger.save(file)
                 store.unlink(missing_ok=True)
@@ -121,7 +121,7 @@ def _units_of(replies: Iterable[Row], detector: StackedDetector) -> tuple[list[U
 
 
 def _untried(store: Path, window: int) -> tuple[list[Table], int]:
-    """The units that wait, if any fit a pool of that window, and how many have come since the last contest."""
+    """The units that wait, if any fit a pool of that window, and how many have come since the last comparison."""
     if not store.exists():
         return [], 0
     with archive.read(store, "units", VERSION) as (header, arrays):

@@ -20,13 +20,13 @@ from surefoot.grading.grader import Grader
 from surefoot.jobs import replicas
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels import llm_labeller, prompts
-from surefoot.learn.labels.annotate import Tally, annotate, unlabelled
-from surefoot.learn.labels.heuristic_labeller import Unjudged, labeller_for, require_same_model
-from surefoot.learn.labels.llm_client import MAX_COST, Terms, open_judge
+from surefoot.learn.labels.annotate import LabelCounts, annotate, unlabelled
+from surefoot.learn.labels.heuristic_labeller import HeuristicLabeller, labeller_for, require_same_model
+from surefoot.learn.labels.llm_client import MAX_COST, JudgeSettings, open_judge
 from surefoot.learn.sources import imports
-from surefoot.learn.sources.collect import DEEPSCALER, Harvest, Problems, Then, collect
-from surefoot.learn.sources.corpus import Labels, Rollout
-from surefoot.learn.sources.store import Store
+from surefoot.learn.sources.collect import DEEPSCALER, CollectSettings, OnCollected, ProblemSet, collect
+from surefoot.learn.sources.corpus import Labels, RawTrace
+from surefoot.learn.sources.store import CorpusStore
 from surefoot.presets import Steering
 
 Given = dict[str, Any]
@@ -96,7 +96,7 @@ judging = options.together(
     click.option(
         "--reply-tokens",
         type=COUNT,
-        default=Terms.reply_tokens,
+        default=JudgeSettings.reply_tokens,
         show_default=True,
         help="The cap on a reply, with the judge's own thinking.",
     ),
@@ -112,11 +112,11 @@ judging = options.together(
 )
 
 
-def status(failed: int, store: Store) -> int:
+def status(failed: int, store: CorpusStore) -> int:
     return 0 if not failed else NEARLY_DONE if failed <= _FEW * len(store.traces) else 1
 
 
-def take(store: Store, source: Path, skip: Complaints, limit: int | None = None) -> None:
+def take(store: CorpusStore, source: Path, skip: Complaints, limit: int | None = None) -> None:
     counts = imports.take(store, Progress("traces").over(islice(imports.recorded(source, skip), limit)))
     if not (counts["added"] or counts["known"]):
         raise SurefootError(f"{source} holds no traces with thinking in them.")
@@ -124,13 +124,13 @@ def take(store: Store, source: Path, skip: Complaints, limit: int | None = None)
     notify(f"From {source}: {counts['added']:,} traces added{others}.")
 
 
-def harvest(given: Given) -> Harvest:
+def collect_settings(given: Given) -> CollectSettings:
     options.check_concurrency(given["concurrency"])
     data = Path(given["data"]).expanduser() if given["data"] else None
     names = ("temperature", "top_p", "top_k", "seed", "max_tokens")
-    return Harvest(
+    return CollectSettings(
         sampling=Sampling(**{name: given[name] for name in names if given[name] is not None}),
-        problems=[Problems.of(each, data, given["limit"], notify) for each in given["problems"] or [DEEPSCALER]],
+        problems=[ProblemSet.of(each, data, given["limit"], notify) for each in given["problems"] or [DEEPSCALER]],
         **{name: given[name] for name in ("samples", "instruction", "system", "concurrency")},
     )
 
@@ -142,17 +142,22 @@ async def open_engines(stack: AsyncExitStack, given: Given) -> dict[Engine, str]
 
 
 async def roll_out(
-    plan: Harvest, store: Store, engines: dict[Engine, str], given: Given, progress: Progress, then: Then | None = None
+    plan: CollectSettings,
+    store: CorpusStore,
+    engines: dict[Engine, str],
+    given: Given,
+    progress: Progress,
+    on_collected: OnCollected | None = None,
 ) -> int:
     """Returns how many rollouts failed."""
     cap = given["max_tokens"] or evaluation.cap_for(list(engines))
     plan = replace(plan, sampling=replace(plan.sampling, max_tokens=cap))
-    if failed := await collect(plan, store, engines, progress, then):
+    if failed := await collect(plan, store, engines, progress, on_collected):
         notify(f"{failed:,} rollouts failed, for the reasons above. The same command tries them again.")
     return failed
 
 
-def terms(given: Given) -> Terms | None:
+def judge_settings(given: Given) -> JudgeSettings | None:
     options.check_concurrency(given["concurrency"])
     if given["max_cost"] is not None and (math.isnan(given["max_cost"]) or not given["price"]):
         raise SurefootError("--max-cost needs a number, and the judge's --price.")
@@ -160,56 +165,56 @@ def terms(given: Given) -> Terms | None:
         if given["judge_model"] or given["price"]:
             raise SurefootError("Give --judge the URL of the judge's endpoint.")
         return None
-    return Terms(
+    return JudgeSettings(
         url=given["judge"],
         model=given["judge_model"],
         extra=given["judge_extra"],
-        concurrency=given["concurrency"] or Terms.concurrency,
+        concurrency=given["concurrency"] or JudgeSettings.concurrency,
         max_cost=MAX_COST if given["max_cost"] is None else given["max_cost"],
         **{name: given[name] for name in ("reply_tokens", "per_minute", "price")},
     )
 
 
-def estimate(store: Store, paid: Terms, given: Given, limit: int | None) -> str:
-    return llm_labeller.estimate(unlabelled(store, limit), paid, given["window"], not given["skip_steps"])
+def estimate(store: CorpusStore, judge: JudgeSettings, given: Given, limit: int | None) -> str:
+    return llm_labeller.estimate(unlabelled(store, limit), judge, given["window"], not given["skip_steps"])
 
 
-async def judge(store: Store, paid: Terms, given: Given, limit: int | None) -> int:
+async def label_by_judge(store: CorpusStore, judge: JudgeSettings, given: Given, limit: int | None) -> int:
     """Returns how many traces the judge left without labels."""
     progress, detector = Progress("traces"), Steering.of(detector=given["detector"]).detector
-    notify(estimate(store, paid, given, limit))
-    async with open_judge(paid, store, progress) as opened:
-        labelling = llm_labeller.Judged(opened, detector, given["window"], not given["skip_steps"])
-        settings = {"prompts": prompts.VERSION, "extra": paid.extra}
+    notify(estimate(store, judge, given, limit))
+    async with open_judge(judge, store, progress) as opened:
+        labelling = llm_labeller.LlmLabeller(opened, detector, given["window"], not given["skip_steps"])
+        settings = {"prompts": prompts.VERSION, "extra": judge.extra}
         store.admit("annotate", {"labeller": labelling.labeller, **settings, "steps": labelling.by_step})
-        rejected = await annotate(store, labelling.label, paid.concurrency, limit, progress)
-        if any(paid.rates):
-            notify(f"The judge has cost {opened.spent:,.4f} for this folder{paid.assumption}.")
+        rejected = await annotate(store, labelling.label, judge.concurrency, limit, progress)
+        if any(judge.rates):
+            notify(f"The judge has cost {opened.spent:,.4f} for this folder{judge.assumption}.")
     return rejected
 
 
-def unjudged(
+def heuristic_labeller(
     stack: AsyncExitStack,
-    store: Store,
+    store: CorpusStore,
     engine: Engine | None,
     given: Given,
     progress: Progress,
     limit: int | None = None,
-) -> Unjudged:
+) -> HeuristicLabeller:
     if engine and store.traces:
         require_same_model(unlabelled(store, limit), engine)
     steering = Steering.of(detector=given["detector"])
     same = stack.enter_context(Grader()).same if engine else str.__eq__
     own = given["detector"] and evaluation.digest_of(given["detector"])
     store.admit("annotate", {"labeller": labeller_for(engine), "detector": own})
-    return Unjudged(steering.detector, store, progress, same, steering.pool)
+    return HeuristicLabeller(steering.detector, store, progress, same, steering.pool)
 
 
-async def label_the_rest(labelling: Unjudged, engines: list[Engine], given: Given, limit: int | None) -> int:
+async def label_the_rest(labelling: HeuristicLabeller, engines: list[Engine], given: Given, limit: int | None) -> int:
     """Returns how many traces the engine rejected."""
     free = [engine for engine in engines for _ in range(replicas.streams_for(engine, given["concurrency"]))]
 
-    async def label(rollout: Rollout) -> Labels:
+    async def label(rollout: RawTrace) -> Labels:
         if not engines:
             return await labelling.label(rollout, None, None)
         engine = free.pop()
@@ -222,14 +227,14 @@ async def label_the_rest(labelling: Unjudged, engines: list[Engine], given: Give
     return await annotate(labelling.store, label, len(free) or 1, limit, labelling.progress)
 
 
-def print_tally(tally: Tally, as_json: bool) -> None:
+def print_label_counts(counts: LabelCounts, as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(vars(tally)))
+        click.echo(json.dumps(vars(counts)))
         return
-    outcomes = ", ".join(f"{tally.outcomes[name]:,} {name}" for name in ("unnecessary", "necessary", "inconclusive"))
-    show(f"{tally.traces:,} traces are labelled, by {' and by '.join(tally.labellers) or 'nobody'}: {outcomes}.")
-    faults = dict(tally.faults)
-    if (invented := faults.pop(llm_labeller.NOT_VERBATIM, 0)) or tally.hard_negatives:
-        show(f"{invented:,} quotes were not found verbatim, and the filter turned down {tally.hard_negatives:,}.")
+    outcomes = ", ".join(f"{counts.outcomes[name]:,} {name}" for name in ("unnecessary", "necessary", "inconclusive"))
+    show(f"{counts.traces:,} traces are labelled, by {' and by '.join(counts.labellers) or 'nobody'}: {outcomes}.")
+    faults = dict(counts.faults)
+    if (invented := faults.pop(llm_labeller.NOT_VERBATIM, 0)) or counts.hard_negatives:
+        show(f"{invented:,} quotes were not found verbatim, and the filter turned down {counts.hard_negatives:,}.")
     if faults:
         show(f"Replies that could not be parsed: {', '.join(f'{n:,} for {task}' for task, n in faults.items())}.")

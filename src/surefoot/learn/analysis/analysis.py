@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from surefoot.errors import SurefootError
 from surefoot.learn.labels.episodes import steps
-from surefoot.learn.sources.corpus import Reflection, Trace
+from surefoot.learn.sources.corpus import LabelledTrace, Reflection
 from surefoot.report.statistics import Share, shares
 
 ALL = "all"
@@ -30,7 +30,7 @@ _Counts = defaultdict[str, defaultdict[str, float]]
 """By problem, then by name."""
 
 
-class Group(NamedTuple):
+class GroupStats(NamedTuple):
     model: str
     dataset: str
     traces: int
@@ -42,14 +42,14 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Analysis:
-    overall: Group
-    datasets: list[Group]
-    models: list[Group]
-    pairs: list[Group]
+    overall: GroupStats
+    datasets: list[GroupStats]
+    models: list[GroupStats]
+    pairs: list[GroupStats]
     notes: list[str]
 
 
-def step_kinds(trace: Trace) -> dict[tuple[int, int], str | None] | None:
+def step_kinds(trace: LabelledTrace) -> dict[tuple[int, int], str | None] | None:
     """Every step's kind, or None for one that is not reflective. None in all, if the labels can't tell.
 
     With labels for sentences, a step takes its kind from those that it holds, a correction first.
@@ -75,7 +75,7 @@ def tokens_in(text: str) -> int:
     return len(_TOKEN.findall(text))
 
 
-def _count(trace: Trace) -> dict[str, float]:
+def _count(trace: LabelledTrace) -> dict[str, float]:
     counts: dict[str, float] = defaultdict(float, traces=1, tokens=tokens_in(trace.thinking))
     if kinds := step_kinds(trace):
         found = Counter(filter(None, kinds.values()))
@@ -90,7 +90,7 @@ def _count(trace: Trace) -> dict[str, float]:
     return counts
 
 
-def analyse(traces: Iterable[Trace]) -> Analysis:
+def analyse(traces: Iterable[LabelledTrace]) -> Analysis:
     groups = defaultdict[tuple[str | None, str | None], _Counts](lambda: defaultdict(lambda: defaultdict(float)))
     labellers, seen = Counter[str](), Counter[str]()
     for trace in traces:
@@ -106,7 +106,7 @@ def analyse(traces: Iterable[Trace]) -> Analysis:
     if not groups:
         raise SurefootError("Every labelled trace was chosen for its content, so there is no base rate to give.")
 
-    def having(model: bool, dataset: bool) -> list[Group]:
+    def having(model: bool, dataset: bool) -> list[GroupStats]:
         keys = sorted((key for key in groups if (bool(key[0]), bool(key[1])) == (model, dataset)), key=str)
         return [_group(key[0] or ALL, key[1] or ALL, groups[key]) for key in keys]
 
@@ -123,10 +123,10 @@ def analyse(traces: Iterable[Trace]) -> Analysis:
     return Analysis(having(False, False)[0], having(False, True), having(True, False), having(True, True), notes)
 
 
-def _group(model: str, dataset: str, counts: _Counts) -> Group:
+def _group(model: str, dataset: str, counts: _Counts) -> GroupStats:
     def column(name: str) -> NDArray[Any]:
         return np.array([counts[problem][name] for problem in sorted(counts)])
 
     made = shares((column(part), column(whole)) for part, whole in _RATIOS.values())
     traces, reflections, rechecks = (int(column(name).sum()) for name in ("traces", "reflections", "conclusive"))
-    return Group(model, dataset, traces, len(counts), reflections, rechecks, dict(zip(_RATIOS, made, strict=True)))
+    return GroupStats(model, dataset, traces, len(counts), reflections, rechecks, dict(zip(_RATIOS, made, strict=True)))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.learn.analysis.analysis import KINDS, Analysis, Group
+from surefoot.learn.analysis.analysis import KINDS, Analysis, GroupStats
 from surefoot.report.page import render
 from surefoot.report.tables import Table, csv_of
 
@@ -14,7 +14,7 @@ _TEMPLATE = Path(__file__).with_name("analysis.html")
 _INTERVALS = "Intervals are 95%, from resampling problems."
 
 
-def _groups(analysis: Analysis) -> list[Group]:
+def _groups(analysis: Analysis) -> list[GroupStats]:
     """Leaving out those that repeat another."""
     many_models, many_sets = len(analysis.models) > 1, len(analysis.datasets) > 1
     both = analysis.pairs if many_models and many_sets else []
@@ -51,7 +51,7 @@ def tables(analysis: Analysis) -> list[Table]:
 
 
 def as_json(analysis: Analysis) -> dict[str, Any]:
-    def spelled(group: Group) -> dict[str, Any]:
+    def spelled(group: GroupStats) -> dict[str, Any]:
         fields = group._asdict()
         return fields | {name: asdict(share) for name, share in fields.pop("shares").items()}
 
@@ -68,7 +68,7 @@ def as_csv(analysis: Analysis) -> str:
         ]
         for each in _groups(analysis)
     ]
-    return csv_of([[*Group._fields[:-1], *names], *rows])
+    return csv_of([[*GroupStats._fields[:-1], *names], *rows])
 
 
 def as_html(analysis: Analysis, model: str | None = None) -> str:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from surefoot.errors import SurefootError
 from surefoot.learn.analysis.analysis import KINDS, step_kinds
 from surefoot.learn.labels.episodes import REACH
-from surefoot.learn.sources.corpus import Trace, stream_corpus
+from surefoot.learn.sources.corpus import LabelledTrace, stream_corpus
 from surefoot.learn.sources.store import digest
 from surefoot.learn.train.recipes import onsets_of
-from surefoot.learn.train.scoring import Cut
+from surefoot.learn.train.scoring import PlainSentences
 from surefoot.records.tables import Ambiguous, read_table
 from surefoot.report.tables import csv_of
 
@@ -35,7 +35,7 @@ class Item(NamedTuple):
     id: str
     """It tells nothing of the model or the label, and no spreadsheet takes it for a number or a date."""
     label: str
-    trace: Trace
+    trace: LabelledTrace
     start: int
     end: int
 
@@ -114,24 +114,24 @@ def _plain(value: object, where: str) -> str:
     return whole if whole.lstrip("-").isdecimal() and fraction and not fraction.strip("0") else text
 
 
-def labels_in(traces: Iterable[Trace], unit: str) -> dict[str, str]:
+def labels_in(traces: Iterable[LabelledTrace], unit: str) -> dict[str, str]:
     return {item.id: item.label for item in _items(traces, unit)}
 
 
-def _items(traces: Iterable[Trace], unit: str) -> Iterator[Item]:
+def _items(traces: Iterable[LabelledTrace], unit: str) -> Iterator[Item]:
     for trace in traces:
         name = f"{unit}-{digest(trace.thinking)[:10]}"
         for (start, end), label in _spans(trace, unit).items():
             yield Item(f"{name}-{start}", label, trace, start, end)
 
 
-def _spans(trace: Trace, unit: str) -> dict[tuple[int, int], str]:
+def _spans(trace: LabelledTrace, unit: str) -> dict[tuple[int, int], str]:
     if unit in ("reflective", "kind"):
         kinds = (step_kinds(trace) or {}).items()
         if unit == "kind":
             return {span: kind for span, kind in kinds if kind}
         return {span: "yes" if kind else "no" for span, kind in kinds}
-    cut = Cut(trace.thinking)
+    cut = PlainSentences(trace.thinking)
     if unit == "outcome":
         return {cut.around(start): check.outcome for check in trace.rechecks for start, _ in check.onsets}
     onsets = {cut.around(start) for start, _ in onsets_of(trace)}

@@ -7,20 +7,24 @@ from itertools import islice
 
 from surefoot.errors import SurefootError, is_rejection
 from surefoot.jobs.progress import Progress
-from surefoot.learn.sources.corpus import LABELS, Labels, Rollout, read_rollouts
-from surefoot.learn.sources.store import Store
+from surefoot.learn.sources.corpus import LABELS, Labels, RawTrace, read_rollouts
+from surefoot.learn.sources.store import CorpusStore
 from surefoot.records import journal
 from surefoot.run.tasks import together
 
 _MOST_REJECTED = 20  # before the first is labelled
 
 
-def unlabelled(store: Store, limit: int | None) -> Iterator[Rollout]:
+def unlabelled(store: CorpusStore, limit: int | None) -> Iterator[RawTrace]:
     return (each for each in islice(read_rollouts(store.folder), limit) if each.id not in store.labelled)
 
 
 async def annotate(
-    store: Store, label: Callable[[Rollout], Awaitable[Labels]], workers: int, limit: int | None, progress: Progress
+    store: CorpusStore,
+    label: Callable[[RawTrace], Awaitable[Labels]],
+    workers: int,
+    limit: int | None,
+    progress: Progress,
 ) -> int:
     """Returns how many traces were rejected. Any other fault ends the run, once the work in hand is stored."""
     waiting, faults = unlabelled(store, limit), list[SurefootError]()
@@ -49,7 +53,7 @@ async def annotate(
 
 
 @dataclass
-class Tally:
+class LabelCounts:
     """Of all the labels in a store."""
 
     traces: int = 0
@@ -59,7 +63,7 @@ class Tally:
     labellers: Counter[str] = field(default_factory=Counter)
 
     @classmethod
-    def of(cls, store: Store) -> "Tally":
+    def of(cls, store: CorpusStore) -> "LabelCounts":
         tally = cls()
         for _, labels in journal.read(store.folder / LABELS, Labels):
             tally.traces += 1

@@ -20,7 +20,7 @@ class Episode(NamedTuple):
     """Where the next recheck starts, or the last sentence ends that is within reach."""
 
 
-class Survey(NamedTuple):
+class Detections(NamedTuple):
     sentences: list[Sentence]
     onsets: list[Sentence]
     first_answer: Span | None
@@ -31,13 +31,13 @@ def steps(thinking: str) -> list[Span]:
     return [found.span() for found in _STEP.finditer(thinking)]
 
 
-def survey(thinking: str, detector: StackedDetector) -> Survey:
+def detect(thinking: str, detector: StackedDetector) -> Detections:
     sentences = split(thinking)
     prose = [sentence for sentence in sentences if not sentence.code]
     readings = list(zip(prose, detector.read_all(prose), strict=True))
     answer = next((reading.candidate for _, reading in readings if reading.candidate), None)
     onsets = [sentence for sentence, reading in readings if reading.onset]
-    return Survey(sentences, onsets, (answer.start, answer.end) if answer else None)
+    return Detections(sentences, onsets, (answer.start, answer.end) if answer else None)
 
 
 def breaks_off(episode: Episode, sentences: list[Sentence], finish: str | None) -> bool:

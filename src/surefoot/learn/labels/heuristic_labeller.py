@@ -12,11 +12,11 @@ from surefoot.engines.names import same_model
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.jobs.progress import Progress
-from surefoot.learn.labels.episodes import breaks_off, episodes, survey
-from surefoot.learn.labels.probes import Trial, trials
+from surefoot.learn.labels.episodes import breaks_off, detect, episodes
+from surefoot.learn.labels.probes import ProbedAnswer, trials
 from surefoot.learn.labels.signs import MISTAKE, SIGNS, signs
-from surefoot.learn.sources.corpus import Check, Labels, Outcome, Rollout
-from surefoot.learn.sources.store import Store
+from surefoot.learn.sources.corpus import LabelledRecheck, Labels, Outcome, RawTrace
+from surefoot.learn.sources.store import CorpusStore
 from surefoot.text.terms import hashed, terms
 
 SURE = 0.95
@@ -42,7 +42,7 @@ def is_familiar(before: str, pool: Pool) -> bool:
     return not experience.fits.familiarity.doubt(experience.table, hashed(terms(before[-CONTEXT:])))
 
 
-def require_same_model(rollouts: Iterable[Rollout], engine: Engine) -> None:
+def require_same_model(rollouts: Iterable[RawTrace], engine: Engine) -> None:
     """Another model's answers say nothing of what a recheck changed. A trace that names no model is taken on trust."""
     others = sorted(name for name in {each.model for each in rollouts} if name and not same_model(name, engine.model))
     if others:
@@ -53,21 +53,21 @@ def require_same_model(rollouts: Iterable[Rollout], engine: Engine) -> None:
 
 
 @dataclass(frozen=True)
-class Unjudged:
+class HeuristicLabeller:
     detector: StackedDetector
-    store: Store
+    store: CorpusStore
     progress: Progress
     same: Callable[[str, str], bool]
     """Whether two answers are mathematically equal. It may be slow."""
     shipped: Pool
     """Text like this pool's is all that the signs are known to read."""
 
-    async def label(self, rollout: Rollout, engine: Engine | None, slot: int | None) -> Labels:
+    async def label(self, rollout: RawTrace, engine: Engine | None, slot: int | None) -> Labels:
         thinking = rollout.thinking
-        sentences, onsets, first_answer = await asyncio.to_thread(survey, thinking, self.detector)
+        sentences, onsets, first_answer = await asyncio.to_thread(detect, thinking, self.detector)
         found = episodes(sentences, onsets)
         starts = [len(thinking[: each.onsets[0][0]].rstrip()) for each in found]
-        tried: dict[int, Trial] = {}
+        tried: dict[int, ProbedAnswer] = {}
         engine = engine if rollout.messages or rollout.problem else None
         if engine and found:
             places = {*starts, *(each.end for each in found)}
@@ -90,5 +90,5 @@ class Unjudged:
                 evidence["familiar"] = False
                 if outcome == "unnecessary" and not (changed is False and evidence["signs"][-1:] == ["confirmation"]):
                     outcome = "inconclusive"
-            checks.append(Check(episode.onsets, episode.end, outcome, evidence))
+            checks.append(LabelledRecheck(episode.onsets, episode.end, outcome, evidence))
         return Labels(id=rollout.id, labeller=labeller_for(engine), rechecks=checks, first_answer=first_answer)

@@ -21,7 +21,7 @@ from surefoot.errors import EngineError, RefusedError, SurefootError, Unanswered
 from surefoot.grading.grader import answer_of
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels.prompts import FILTER
-from surefoot.learn.sources.store import Reply, Store, digest, open_store
+from surefoot.learn.sources.store import CachedReply, CorpusStore, digest, open_store
 
 PAUSES = (1, 2, 4, 8, 16, 32, 60)
 """Seconds before each new try, unless the server names a longer wait."""
@@ -37,7 +37,7 @@ _TOO_LONG = re.compile(r"too (?:large|long|high|many)|context|exceed|at most|les
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class JudgeSettings:
     url: str
     model: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
@@ -72,16 +72,18 @@ class Terms:
 
 
 class Judge:
-    def __init__(self, terms: Terms, http: Http, root: str, model: str, store: Store, progress: Progress) -> None:
-        self.terms, self.model = terms, model
+    def __init__(
+        self, settings: JudgeSettings, http: Http, root: str, model: str, store: CorpusStore, progress: Progress
+    ) -> None:
+        self.settings, self.model = settings, model
         self._http, self._root, self._store, self._progress = http, root, store, progress
-        self._room = asyncio.Semaphore(terms.concurrency)
+        self._room = asyncio.Semaphore(settings.concurrency)
         self._asking = WeakValueDictionary[str, asyncio.Lock]()
         self._asked: set[str] = set()  # in this run
         self._useless = 0
         # No two servers take the same. `max_tokens` is first, since some ignore the newer name and would never stop.
         self._forms = [
-            {limit: terms.reply_tokens, **greedy}
+            {limit: settings.reply_tokens, **greedy}
             for limit in ("max_tokens", "max_completion_tokens")
             for greedy in ({"temperature": 0}, {})
         ]
@@ -90,7 +92,7 @@ class Judge:
         self._fault: SurefootError | None = None
         self._stopped = asyncio.Event()
         paid = [(reply.read, reply.written) for reply in store.every_reply() if reply.paid]
-        self.spent = sum(self.terms.cost(*tokens) for tokens in paid)
+        self.spent = sum(self.settings.cost(*tokens) for tokens in paid)
         """On this folder, by earlier runs too."""
         self._reserved: list[float] = []
         self._settled = asyncio.Event()
@@ -100,9 +102,9 @@ class Judge:
 
         Raises UnansweredError if the reply is empty, cut short or a refusal.
         """
-        key = digest("judge", self.model, self.terms.extra, messages)
+        key = digest("judge", self.model, self.settings.extra, messages)
 
-        def useful(reply: Reply) -> bool:
+        def useful(reply: CachedReply) -> bool:
             return bool(reply.text and not reply.cut_at and parses(reply.text))
 
         async with self._asking.setdefault(key, asyncio.Lock()):
@@ -125,7 +127,7 @@ class Judge:
         self._fault = self._fault or fault
         self._stopped.set()
 
-    async def _fetch(self, key: str, messages: Messages) -> Reply:
+    async def _fetch(self, key: str, messages: Messages) -> CachedReply:
         pauses = iter(PAUSES)
         while True:
             try:
@@ -148,7 +150,7 @@ class Judge:
             return error.status >= 500 or error.status in (408, 409, 429)
         return self._reached  # or else its address is wrong
 
-    async def _in_any_form(self, key: str, messages: Messages) -> Reply:
+    async def _in_any_form(self, key: str, messages: Messages) -> CachedReply:
         """Until a form of request has been taken, a rejection is met with the next, whatever its wording."""
         forms, rejections = list(self._forms), []
         while forms:
@@ -169,10 +171,10 @@ class Judge:
                 return reply
         raise min(rejections, key=lambda each: each[0])[1]
 
-    async def _send(self, key: str, messages: Messages, form: dict[str, int]) -> Reply:
-        body = form | self.terms.extra | {"model": self.model, "messages": messages}
-        most = Reply(key, "", _most_read(messages), self.terms.reply_tokens, paid=True)
-        async with self._reserving(self.terms.cost(most.read, most.written)):
+    async def _send(self, key: str, messages: Messages, form: dict[str, int]) -> CachedReply:
+        body = form | self.settings.extra | {"model": self.model, "messages": messages}
+        most = CachedReply(key, "", _most_read(messages), self.settings.reply_tokens, paid=True)
+        async with self._reserving(self.settings.cost(most.read, most.written)):
             try:
                 reply = self._read(await self._http.call(f"{self._root}/chat/completions", body), most)
             except EngineError as error:
@@ -184,11 +186,11 @@ class Judge:
             self._progress.count(reply.written)
             return self._pay(reply)
 
-    def _pay(self, reply: Reply) -> Reply:
-        self.spent += self.terms.cost(reply.read, reply.written)
+    def _pay(self, reply: CachedReply) -> CachedReply:
+        self.spent += self.settings.cost(reply.read, reply.written)
         return self._store.add_reply(reply)
 
-    def _read(self, data: Any, most: Reply) -> Reply:
+    def _read(self, data: Any, most: CachedReply) -> CachedReply:
         with self._http.expecting("a chat completion"):
             choice, usage = data["choices"][0], data.get("usage") or {}
             message, finish = choice.get("message") or {}, choice.get("finish_reason")
@@ -198,25 +200,18 @@ class Judge:
             read = usage.get("prompt_tokens") or most.read
             # Some servers count a judge's thinking in the total only.
             written = max(usage.get("completion_tokens") or 0, (usage.get("total_tokens") or 0) - read) or most.written
-            cut_at = self.terms.reply_tokens if finish == "length" else None
-            return Reply(most.key, text, int(read), int(written), cut_at, paid=True)
+            cut_at = self.settings.reply_tokens if finish == "length" else None
+            return CachedReply(most.key, text, int(read), int(written), cut_at, paid=True)
 
     @asynccontextmanager
     async def _reserving(self, most: float) -> AsyncIterator[None]:
         """Set aside the most that a request can cost, and wait for its turn."""
-        cap = self.terms.max_cost
-        while not self._fault and self.spent + sum(self._reserved) + most > cap:
+        while not self._fault and self.spent + sum(self._reserved) + most > self.settings.max_cost:
             if self._reserved:
                 self._settled.clear()
                 await self._settled.wait()
             else:
-                advice = "raise --max-cost" if self.terms.price else "give --price (0,0 if it is free) and --max-cost"
-                self._stop(
-                    SurefootError(
-                        f"The judge has cost {self.spent:,.4f}{self.terms.assumption}, and one more request could pass "
-                        f"the cap of {cap:g}. What is done is kept: {advice} to go on."
-                    )
-                )
+                self._stop(self._over_cap())
         self._reserved.append(most)
         try:
             await self._pace()
@@ -227,15 +222,22 @@ class Judge:
             self._reserved.remove(most)
             self._settled.set()
 
+    def _over_cap(self) -> SurefootError:
+        advice = "raise --max-cost" if self.settings.price else "give --price (0,0 if it is free) and --max-cost"
+        return SurefootError(
+            f"The judge has cost {self.spent:,.4f}{self.settings.assumption}, and one more request could pass "
+            f"the cap of {self.settings.max_cost:g}. What is done is kept: {advice} to go on."
+        )
+
     async def _pace(self) -> None:
         while not self._fault and (wait := self._not_before - monotonic()) > 0:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopped.wait(), wait)
-        if self.terms.per_minute:
-            self._not_before = monotonic() + 60 / self.terms.per_minute
+        if self.settings.per_minute:
+            self._not_before = monotonic() + 60 / self.settings.per_minute
 
 
-def _lack(reply: Reply) -> str | None:
+def _lack(reply: CachedReply) -> str | None:
     """Why a reply is no answer at all."""
     if reply.cut_at:
         return f"The judge's reply was cut at {reply.cut_at:,} tokens: raise --reply-tokens."
@@ -251,30 +253,30 @@ def _most_read(messages: Messages) -> int:
 
 
 @asynccontextmanager
-async def open_judge(terms: Terms, store: Store, progress: Progress) -> AsyncIterator[Judge]:
-    async with _connected(terms) as (http, root, model):
-        yield Judge(terms, http, root, model, store, progress)
+async def open_judge(settings: JudgeSettings, store: CorpusStore, progress: Progress) -> AsyncIterator[Judge]:
+    async with _connected(settings) as (http, root, model):
+        yield Judge(settings, http, root, model, store, progress)
 
 
-async def check_judge(terms: Terms) -> None:
+async def check_judge(settings: JudgeSettings) -> None:
     """That it answers one short question, before hours go into the traces that it is to judge."""
     with TemporaryDirectory() as folder, open_store(Path(folder)) as store:  # where no earlier reply can stand in
-        async with open_judge(terms, store, Progress()) as judge:
+        async with open_judge(settings, store, Progress()) as judge:
             reply = await judge.ask(FILTER.messages(sentence="Let me double-check that."))
     if not FILTER.choice(reply):
         raise SurefootError(f"The judge {judge.model} was asked for yes or no, and replied {reply[:80]!r}.")
 
 
 @asynccontextmanager
-async def _connected(terms: Terms) -> AsyncIterator[tuple[Http, str, str]]:
+async def _connected(settings: JudgeSettings) -> AsyncIterator[tuple[Http, str, str]]:
     """The URL is a base as OpenAI's client takes it, or a bare server's address."""
-    if server_root(terms.url) is None:
+    if server_root(settings.url) is None:
         raise SurefootError("The judge must be a URL, such as https://api.openai.com/v1.")
-    given = urlsplit(terms.url if "://" in terms.url else f"//{terms.url}").path.rstrip("/")
+    given = urlsplit(settings.url if "://" in settings.url else f"//{settings.url}").path.rstrip("/")
     root = "/v1" if given.endswith("/v1") or not given else ""
-    http = Http(terms.url, terms.key, role="judge", key_name="SUREFOOT_JUDGE_KEY")
+    http = Http(settings.url, settings.key, role="judge", key_name="SUREFOOT_JUDGE_KEY")
     try:
-        model = terms.model
+        model = settings.model
         if not model:
             with http.expecting("a list of models"):
                 served = [str(each["id"]) for each in (await http.find(f"{root}/models") or {"data": []})["data"]]

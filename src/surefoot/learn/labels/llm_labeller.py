@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from surefoot.detect.detector import StackedDetector
 from surefoot.errors import UnansweredError, is_rejection
 from surefoot.learn.labels import prompts
-from surefoot.learn.labels.episodes import REACH, Episode, episodes, steps, survey
-from surefoot.learn.labels.llm_client import CHARACTERS_A_TOKEN, Judge, Terms
-from surefoot.learn.labels.prompts import EXTRACT, FILTER, KIND, OUTCOME, REFLECTIVE, Task
-from surefoot.learn.sources.corpus import Check, Labels, Rollout, Span
+from surefoot.learn.labels.episodes import REACH, Episode, detect, episodes, steps
+from surefoot.learn.labels.llm_client import CHARACTERS_A_TOKEN, Judge, JudgeSettings
+from surefoot.learn.labels.prompts import EXTRACT, FILTER, KIND, OUTCOME, REFLECTIVE, JudgeTask
+from surefoot.learn.sources.corpus import LabelledRecheck, Labels, RawTrace, Span
 from surefoot.learn.sources.store import is_void
 from surefoot.text.sentences import Sentence
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Judged:
+class LlmLabeller:
     judge: Judge
     detector: StackedDetector
     """It finds the first answer, which is none of the five tasks."""
@@ -39,8 +39,8 @@ class Judged:
     def labeller(self) -> str:
         return f"judge {self.judge.model}"
 
-    async def label(self, rollout: Rollout) -> Labels:
-        sentences, _, first_answer = await asyncio.to_thread(survey, rollout.thinking, self.detector)
+    async def label(self, rollout: RawTrace) -> Labels:
+        sentences, _, first_answer = await asyncio.to_thread(detect, rollout.thinking, self.detector)
         asking = _Asking(self.judge, rollout.thinking)
         labels = Labels(id=rollout.id, labeller=self.labeller, rechecks=[], first_answer=first_answer)
 
@@ -52,7 +52,7 @@ class Judged:
             labels.rejected = [(each.start, each.end) for each, verdict in sifted if verdict == "no"]
             found = episodes(sentences, (each for each, verdict in sifted if verdict == "yes"))
             outcomes = await _all(asking.outcome(each) for each in found)
-            labels.rechecks = [Check(*each, outcome) for each, outcome in zip(found, outcomes, strict=True)]
+            labels.rechecks = [LabelledRecheck(*each, outcome) for each, outcome in zip(found, outcomes, strict=True)]
 
         async def reflections() -> None:
             spans = steps(rollout.thinking)
@@ -73,7 +73,7 @@ class _Asking:
         self._judge, self._thinking = judge, thinking
         self.faults = Counter[str]()
 
-    async def choose(self, task: Task, **texts: str) -> str | None:
+    async def choose(self, task: JudgeTask, **texts: str) -> str | None:
         choice = task.choice(await self._judge.ask(task.messages(**texts), task.choice))
         if choice is None:
             self.faults[task.name] += 1
@@ -164,7 +164,7 @@ async def _all(asked: Iterable[Awaitable[T]]) -> list[T]:
     return done
 
 
-def estimate(rollouts: Iterable[Rollout], terms: Terms, window: int, by_step: bool) -> str:
+def estimate(rollouts: Iterable[RawTrace], settings: JudgeSettings, window: int, by_step: bool) -> str:
     """Of the traces that have no labels yet."""
     traces, written, calls, characters = 0, 0.0, dict.fromkeys((REFLECTIVE, KIND, EXTRACT, FILTER, OUTCOME), 0.0), 0.0
     for rollout in rollouts:
@@ -181,9 +181,9 @@ def estimate(rollouts: Iterable[Rollout], terms: Terms, window: int, by_step: bo
     written += 3 * requests
     said = f"{traces:,} traces to judge: about {requests:,.0f} requests, {read:,.0f} tokens read"
     said += f" and {written:,.0f} written"
-    if not any(terms.rates):
+    if not any(settings.rates):
         return f"{said}, and more if the judge thinks."
     return (
-        f"{said}, which would cost {terms.cost(read, written):,.2f}{terms.assumption}. A judge that thinks costs "
-        f"{terms.cost(0, 100 * requests):,.2f} more for each 100 tokens a request. The cap is {terms.max_cost:g}."
+        f"{said}, which would cost {settings.cost(read, written):,.2f}{settings.assumption}. A judge that thinks costs "
+        f"{settings.cost(0, 100 * requests):,.2f} more for each 100 tokens a request. The cap is {settings.max_cost:g}."
     )

@@ -9,8 +9,8 @@ from surefoot.engines.base import Engine, Piece, Sampling
 from surefoot.errors import EngineError
 from surefoot.evaluate.rollout import INSTRUCTION, messages_for
 from surefoot.jobs.progress import Progress
-from surefoot.learn.sources.corpus import Rollout
-from surefoot.learn.sources.store import Reply, Store, digest
+from surefoot.learn.sources.corpus import RawTrace
+from surefoot.learn.sources.store import CachedReply, CorpusStore, digest
 from surefoot.run.loop import room_to_resume
 from surefoot.text.boxes import closing_brace, rest_of_box
 from surefoot.text.thinking import HARMONY, TAGS, left_open
@@ -18,15 +18,15 @@ from surefoot.text.thinking import HARMONY, TAGS, left_open
 _SAMPLING = Sampling(max_tokens=24, temperature=0, logprobs=True)
 
 
-class Trial(NamedTuple):
+class ProbedAnswer(NamedTuple):
     answer: str
     confidence: float | None
     """The chance of its least likely token, where the engine tells."""
 
 
 async def trials(
-    rollout: Rollout, places: set[int], engine: Engine, slot: int | None, store: Store, progress: Progress
-) -> dict[int, Trial]:
+    rollout: RawTrace, places: set[int], engine: Engine, slot: int | None, store: CorpusStore, progress: Progress
+) -> dict[int, ProbedAnswer]:
     """A place has no trial if the thought up to it overflows the window, or the model closes no box there."""
     prompt = await engine.render(rollout.messages or messages_for(rollout.problem, INSTRUCTION, None))
     if not left_open(prompt):
@@ -42,11 +42,11 @@ async def trials(
         if reply is None and (reply := await _ask(key, prompt + thought + ANSWER_PROBE, engine, slot)):
             progress.count(store.add_reply(reply).written)
         if reply and (answer := rest_of_box(reply.text)):
-            found[place] = Trial(answer, reply.confidence)
+            found[place] = ProbedAnswer(answer, reply.confidence)
     return found
 
 
-async def _ask(key: str, prompt: str, engine: Engine, slot: int | None) -> Reply | None:
+async def _ask(key: str, prompt: str, engine: Engine, slot: int | None) -> CachedReply | None:
     counted = await engine.count(prompt)
     size = counted or len(prompt) // 3
     if not room_to_resume(size + _SAMPLING.max_tokens, engine.window, counted is None):
@@ -65,4 +65,4 @@ async def _ask(key: str, prompt: str, engine: Engine, slot: int | None) -> Reply
             if last.finish is None:
                 raise EngineError(f"The {engine.kind} engine broke off a probe before its end.")
     confidence = round(math.exp(min(logprobs)), 3) if logprobs else None
-    return Reply(key, text, size - (last.cached_tokens or 0), written, confidence=confidence)
+    return CachedReply(key, text, size - (last.cached_tokens or 0), written, confidence=confidence)

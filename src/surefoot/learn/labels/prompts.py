@@ -13,7 +13,7 @@ _READER = (
 _RECHECK = "A recheck tests whether something that was already stated is right."
 
 
-class Task(NamedTuple):
+class JudgeTask(NamedTuple):
     name: str
     rules: str
     question: str
@@ -36,14 +36,14 @@ class Task(NamedTuple):
         return found[1] if found and named == {found[1]} else None
 
 
-REFLECTIVE = Task(
+REFLECTIVE = JudgeTask(
     "reflective",
     "A step is reflective if the writer speaks of their own work in order to check it, doubt it, correct it or change "
     "its plan. A step that only calculates, explains, concludes or says what comes next is not.",
     "Does the step check, doubt, correct or rethink earlier work?",
     ("yes", "no"),
 )
-KIND = Task(
+KIND = JudgeTask(
     "kind",
     f"{_RECHECK} It is corrective if that was wrong and is then put right, and otherwise confirmatory. A rethink "
     "proposes, changes or drops an approach, and is not there to test a result. Use the text around the step to see "
@@ -51,7 +51,7 @@ KIND = Task(
     "What is the step?",
     ("corrective", "confirmatory", "rethink", "unclear"),
 )
-EXTRACT = Task(
+EXTRACT = JudgeTask(
     "extract",
     f"{_RECHECK} It may redo a calculation, substitute back, try cases, reread the question or use a second method to "
     "compare. Its onset is the sentence that announces it or voices the doubt. First-time work, verdicts, summaries "
@@ -59,14 +59,14 @@ EXTRACT = Task(
     'Which sentences of the passage announce a check or voice a doubt, like "Let me verify this." or "Wait, is that '
     f'right?" Quote only those few, exactly, one to a line. If there are none, write {NONE}.',
 )
-FILTER = Task(
+FILTER = JudgeTask(
     "filter",
     f"{_RECHECK} A sentence starts one only if it says that a test is coming, or doubts an earlier result. A verdict, "
     "a plain calculation or a new approach starts none.",
     "Does the sentence start a recheck?",
     ("yes", "no"),
 )
-OUTCOME = Task(
+OUTCOME = JudgeTask(
     "outcome",
     f"{_RECHECK} It was necessary if it exposed a mistake or a gap, so that a value, claim or plan changed, however "
     "little. It was unnecessary if the work went on with what it had. It is inconclusive if the text does not show how "

@@ -13,8 +13,8 @@ from surefoot.evaluate.rollout import INSTRUCTION, messages_for, seed_for
 from surefoot.jobs import replicas
 from surefoot.jobs.progress import Progress
 from surefoot.jobs.schedule import Job, Permits, Schedule
-from surefoot.learn.sources.corpus import Rollout
-from surefoot.learn.sources.store import Store, digest, problem_id_of
+from surefoot.learn.sources.corpus import RawTrace
+from surefoot.learn.sources.store import CorpusStore, digest, problem_id_of
 from surefoot.records.problems import read_problems
 from surefoot.records.runs import BASE, Problem
 from surefoot.run.reply import does_not_think
@@ -23,19 +23,19 @@ from surefoot.text.thinking import Splitter, left_open, thought_and_answer
 DEEPSCALER = "deepscaler"
 _MOST_THOUGHTLESS = 8
 
-Then = Callable[[Rollout, Engine, int | None], Awaitable[None]]
+OnCollected = Callable[[RawTrace, Engine, int | None], Awaitable[None]]
 """Work on a rollout while the engine's slot still has it cached."""
 
 
 @dataclass(frozen=True)
-class Problems:
+class ProblemSet:
     name: str
     path: Path
     limit: int | None
     shuffled: bool
 
     @classmethod
-    def of(cls, given: str, data: Path | None, limit: int | None, notify: Callable[[str], None]) -> "Problems":
+    def of(cls, given: str, data: Path | None, limit: int | None, notify: Callable[[str], None]) -> "ProblemSet":
         name, path = benchmarks.locate(given, data, notify, benchmarks.NAMED | benchmarks.TRAINING)
         problems = cls(name, path, limit, shuffled=name in benchmarks.TRAINING)
         for _ in read_problems(path, name, need_answer=False):  # so that a bad line shows before any work is done
@@ -58,8 +58,8 @@ def _once(problems: Iterable[Problem]) -> Iterator[Problem]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Harvest:
-    problems: Sequence[Problems]
+class CollectSettings:
+    problems: Sequence[ProblemSet]
     samples: int = 1
     sampling: Sampling
     instruction: str = INSTRUCTION
@@ -68,7 +68,11 @@ class Harvest:
 
 
 async def collect(
-    plan: Harvest, store: Store, engines: dict[Engine, str], progress: Progress, then: Then | None = None
+    plan: CollectSettings,
+    store: CorpusStore,
+    engines: dict[Engine, str],
+    progress: Progress,
+    on_collected: OnCollected | None = None,
 ) -> int:
     """Add the rollouts that the store lacks. Returns how many failed, as one with no thinking has."""
     first, template = next(iter(engines)), await replicas.template_digest(list(engines))
@@ -84,7 +88,7 @@ async def collect(
 
     async def work(job: Job, engine: Engine, permits: Permits) -> None:
         nonlocal thoughtless, in_a_row
-        if _name(job.problem, job.sample) in store.traces:  # it was `then` that failed
+        if _name(job.problem, job.sample) in store.traces:  # it was `on_collected` that failed
             progress.done += 1
             return
         async with engine.slot() as slot, permits.stream():
@@ -97,8 +101,8 @@ async def collect(
                 return
             in_a_row = 0
             store.add_trace(rollout)
-            if then:
-                await then(rollout, engine, slot)
+            if on_collected:
+                await on_collected(rollout, engine, slot)
         progress.done += 1
 
     async def check(engine: Engine) -> None:
@@ -114,7 +118,7 @@ async def collect(
     return schedule.failed + thoughtless
 
 
-def _passed_over(plan: Harvest, store: Store) -> int:
+def _passed_over(plan: CollectSettings, store: CorpusStore) -> int:
     """How many rollouts the store lacks before the last that it has."""
     names = (_name(each, sample) for sample in range(plan.samples) for each in _once(chain(*plan.problems)))
     return bytes(name in store.traces for name in names).rstrip(b"\0").count(0)
@@ -125,7 +129,7 @@ def _name(problem: Problem, sample: int) -> str:
     return f"{problem.benchmark}-{problem_id_of(problem.problem)}-{sample}"
 
 
-async def _roll_out(plan: Harvest, job: Job, engine: Engine, slot: int | None, progress: Progress) -> Rollout:
+async def _roll_out(plan: CollectSettings, job: Job, engine: Engine, slot: int | None, progress: Progress) -> RawTrace:
     problem = job.problem
     messages = messages_for(problem.problem, plan.instruction, plan.system)
     prompt = await engine.render(messages)
@@ -144,7 +148,7 @@ async def _roll_out(plan: Harvest, job: Job, engine: Engine, slot: int | None, p
     if last.finish is None:
         raise EngineError(f"The {engine.kind} engine broke off its reply before the end.")
     thinking, response = thought_and_answer(parts + splitter.close())
-    return Rollout(
+    return RawTrace(
         id=_name(problem, job.sample),
         problem_id=problem_id_of(problem.problem),
         model=engine.model,

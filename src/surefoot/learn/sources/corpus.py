@@ -23,7 +23,7 @@ Outcome = Literal["necessary", "unnecessary", "inconclusive"]
 Reflection = Literal["rethink", "corrective", "confirmatory", "unclassified"]
 
 
-class Manifest(Struct, kw_only=True):
+class CorpusManifest(Struct, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     collect: dict[str, Any] = {}
@@ -31,7 +31,7 @@ class Manifest(Struct, kw_only=True):
     """The settings of each stage that can change a result."""
 
 
-class Rollout(Struct, kw_only=True, omit_defaults=True):
+class RawTrace(Struct, kw_only=True, omit_defaults=True):
     id: str
     problem_id: str = ""
     model: str = ""
@@ -46,7 +46,7 @@ class Rollout(Struct, kw_only=True, omit_defaults=True):
     """Of the thinking."""
 
 
-class Check(Struct, omit_defaults=True):
+class LabelledRecheck(Struct, omit_defaults=True):
     onsets: list[Span]
     end: int
     outcome: Outcome
@@ -57,7 +57,7 @@ class Labels(Struct, kw_only=True):
     id: str
     labeller: str = "model-labelled"
     selection: str = "random"
-    rechecks: list[Check]
+    rechecks: list[LabelledRecheck]
     rethinks: list[Span] | None = None
     """None if the labeller did not look for them."""
     corrections: list[Span] = []
@@ -69,7 +69,7 @@ class Labels(Struct, kw_only=True):
     faults: dict[str, int] = {}
 
 
-class Trace(Labels, kw_only=True):
+class LabelledTrace(Labels, kw_only=True):
     problem_id: str
     model: str
     dataset: str
@@ -89,10 +89,10 @@ class Trace(Labels, kw_only=True):
         return self.first_answer is not None and self.first_answer[1] <= offset
 
 
-def manifest_of(folder: Path) -> Manifest | None:
+def manifest_of(folder: Path) -> CorpusManifest | None:
     """A corpus that was put together by other means has none."""
     path = folder / MANIFEST
-    return read_manifest(path, Manifest, FORMAT, VERSION) if path.exists() else None
+    return read_manifest(path, CorpusManifest, FORMAT, VERSION) if path.exists() else None
 
 
 def traces_file(folder: Path) -> Path:
@@ -102,10 +102,10 @@ def traces_file(folder: Path) -> Path:
     return found
 
 
-def read_rollouts(folder: Path) -> Iterator[Rollout]:
+def read_rollouts(folder: Path) -> Iterator[RawTrace]:
     seen: set[str] = set()
     for row in _rows(traces_file(folder)):
-        rollout = _converted(row, Rollout, "a trace")
+        rollout = _converted(row, RawTrace, "a trace")
         if rollout.id in seen:
             raise SurefootError(f"{row.where}: the id {rollout.id[:60]!r} is that of an earlier trace.")
         seen.add(rollout.id)
@@ -114,12 +114,12 @@ def read_rollouts(folder: Path) -> Iterator[Rollout]:
         yield rollout
 
 
-def stream_corpus(folder: Path) -> Iterator[Trace]:
+def stream_corpus(folder: Path) -> Iterator[LabelledTrace]:
     """The traces that have labels. Only the labels are held in memory."""
     return (trace for _, trace in _joined(folder, folder / LABELS))
 
 
-def stream_corpora(folders: Iterable[Path]) -> Iterator[Trace]:
+def stream_corpora(folders: Iterable[Path]) -> Iterator[LabelledTrace]:
     """A trace that two of them have would count twice, perhaps with different labels, and so is refused."""
     owners: dict[int, tuple[int, Path]] = {}
     for number, folder in enumerate(folders):
@@ -132,12 +132,12 @@ def stream_corpora(folders: Iterable[Path]) -> Iterator[Trace]:
             yield trace
 
 
-def read_corpus(folder: Path, labels: Path | None = None) -> list[Trace]:
+def read_corpus(folder: Path, labels: Path | None = None) -> list[LabelledTrace]:
     """In the order of the labels, which may be others than the folder's own."""
     return [trace for _, trace in sorted(_joined(folder, labels or folder / LABELS), key=lambda pair: pair[0])]
 
 
-def _joined(folder: Path, file: Path) -> Iterator[tuple[int, Trace]]:
+def _joined(folder: Path, file: Path) -> Iterator[tuple[int, LabelledTrace]]:
     traces_file(folder)
     labels: dict[str, tuple[Row, Labels]] = {}
     for row in _rows(file) if file.exists() else ():
@@ -151,7 +151,7 @@ def _joined(folder: Path, file: Path) -> Iterator[tuple[int, Trace]]:
             row, given = labels.pop(rollout.id)
             _check_spans(given, len(rollout.thinking), row.where)
             fields = msgspec.structs.asdict(rollout) | msgspec.structs.asdict(given)
-            yield row.number, Trace(**{name: fields[name] for name in Trace.__struct_fields__})
+            yield row.number, LabelledTrace(**{name: fields[name] for name in LabelledTrace.__struct_fields__})
     for row, given in labels.values():
         raise SurefootError(f"{row.where}: there is no trace with the id {given.id[:60]!r}.")
 
@@ -195,7 +195,7 @@ def _rows(path: Path) -> Iterator[Row]:
                 raise faults[0]
 
 
-def units_of(traces: Iterable[Trace]) -> Iterator[Unit]:
+def units_of(traces: Iterable[LabelledTrace]) -> Iterator[Unit]:
     """A unit for each conclusive recheck."""
     for trace in traces:
         since_answer = 0

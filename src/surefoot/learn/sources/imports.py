@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from surefoot.errors import SurefootError
-from surefoot.learn.sources.corpus import Rollout, read_rollouts
-from surefoot.learn.sources.store import Store, problem_id_of
+from surefoot.learn.sources.corpus import RawTrace, read_rollouts
+from surefoot.learn.sources.store import CorpusStore, problem_id_of
 from surefoot.records import served
 from surefoot.records.problems import first_of
 from surefoot.records.rows import OnError, Row, read_rows
@@ -19,7 +19,7 @@ from surefoot.run.replay import reply_in
 from surefoot.text.thinking import HARMONY, TAGS, Splitter, thought_and_answer
 
 
-def take(store: Store, rollouts: Iterable[Rollout]) -> Counter[str]:
+def take(store: CorpusStore, rollouts: Iterable[RawTrace]) -> Counter[str]:
     """Counts those that were `added`, were `known` already or had `no thinking`."""
     counts, known = Counter[str](), set(store.traces.values())
     for rollout in rollouts:
@@ -33,7 +33,7 @@ def take(store: Store, rollouts: Iterable[Rollout]) -> Counter[str]:
     return counts
 
 
-def recorded(path: Path, on_error: OnError) -> Iterator[Rollout]:
+def recorded(path: Path, on_error: OnError) -> Iterator[RawTrace]:
     if Folder(path).manifest_file.exists():
         yield from _base_of(Folder(path))
     elif path.is_dir():
@@ -47,12 +47,12 @@ def recorded(path: Path, on_error: OnError) -> Iterator[Rollout]:
                 on_error(error)
 
 
-def _base_of(folder: Folder) -> Iterator[Rollout]:
+def _base_of(folder: Folder) -> Iterator[RawTrace]:
     model, problems = folder.manifest().settings["model"], folder.problems()
     for _, each in folder.rollouts():
         if each.method == BASE:
             problem, (thinking, response) = problems.get((each.benchmark, each.id)), _parts(each.text)
-            yield Rollout(
+            yield RawTrace(
                 id=f"{each.benchmark}-{each.id}-{each.sample}",
                 problem_id=problem_id_of(problem.problem) if problem else f"{each.benchmark}-{each.id}",
                 model=model,
@@ -72,7 +72,7 @@ def _parts(text: str) -> tuple[str, str]:
     return thought_and_answer(splitter.feed(text) + splitter.close())
 
 
-def rollout_of(row: Row, dataset: str) -> Rollout:
+def rollout_of(row: Row, dataset: str) -> RawTrace:
     def named(*names: str) -> str:
         value = first_of(row, names)
         return str(value) if isinstance(value, str | int) else ""
@@ -93,7 +93,7 @@ def rollout_of(row: Row, dataset: str) -> Rollout:
     if isinstance(asked, list):
         asked = "\n".join(str(part.get("text", "")) for part in asked if isinstance(part, dict))
     problem = named("problem", "question") or ("" if from_proxy else named("prompt")) or str(asked or "")
-    rollout = Rollout(
+    rollout = RawTrace(
         id=named("id") or f"{dataset}-{row.number}",
         model=named("model"),
         dataset=named("dataset", "benchmark") or dataset,

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from surefoot.errors import SurefootError
 from surefoot.evaluate.store import locked, require_same
-from surefoot.learn.sources.corpus import LABELS, MANIFEST, TRACES, Labels, Manifest, Rollout, manifest_of
+from surefoot.learn.sources.corpus import LABELS, MANIFEST, TRACES, CorpusManifest, Labels, RawTrace, manifest_of
 from surefoot.records import atomic, journal
 from surefoot.records.runs import write_manifest
 
@@ -21,7 +21,7 @@ REPLIES = "replies.jsonl"
 FILES = (MANIFEST, TRACES, f"{TRACES}.gz", LABELS, REPLIES)
 
 
-class Reply(Struct, omit_defaults=True):
+class CachedReply(Struct, omit_defaults=True):
     """What a judge or a probe answered."""
 
     key: str
@@ -58,16 +58,16 @@ def require_own(folder: Path) -> None:
             raise SurefootError(f"{folder} holds a {name} that surefoot did not write: give --out a new folder.")
 
 
-class Store:
+class CorpusStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = manifest_of(folder) or Manifest()
+        self.manifest = manifest_of(folder) or CorpusManifest()
         self._save()
         self.traces: dict[str, str] = {}
         self.labelled: set[str] = set()
         # Failures that earlier releases stored as finished work are taken out, and so are done again.
         empty, void = dict[int, str](), set[int]()
-        for offset, rollout in journal.read(folder / TRACES, Rollout, True):
+        for offset, rollout in journal.read(folder / TRACES, RawTrace, True):
             if rollout.thinking.strip():
                 self.traces[rollout.id] = self.content_of(rollout)
             else:
@@ -82,7 +82,7 @@ class Store:
         _remove_lines(folder / TRACES, set(empty))
 
     @staticmethod
-    def content_of(rollout: Rollout) -> str:
+    def content_of(rollout: RawTrace) -> str:
         return digest(rollout.problem, rollout.thinking)
 
     def admit(self, stage: Literal["collect", "annotate"], settings: dict[str, Any]) -> None:
@@ -92,7 +92,7 @@ class Store:
         setattr(self.manifest, stage, settings)
         self._save()
 
-    def add_trace(self, rollout: Rollout) -> None:
+    def add_trace(self, rollout: RawTrace) -> None:
         journal.append(self.folder / TRACES, rollout)
         self.traces[rollout.id] = self.content_of(rollout)
 
@@ -100,19 +100,19 @@ class Store:
         journal.append(self.folder / LABELS, labels)
         self.labelled.add(labels.id)
 
-    def add_reply(self, reply: Reply) -> Reply:
+    def add_reply(self, reply: CachedReply) -> CachedReply:
         known = self.replies  # read, and so repaired, before it grows
         journal.append(self.folder / REPLIES, reply)
         known[reply.key] = reply
         return reply
 
     @cached_property
-    def replies(self) -> dict[str, Reply]:
+    def replies(self) -> dict[str, CachedReply]:
         return {reply.key: reply for reply in self.every_reply()}
 
-    def every_reply(self) -> Iterator[Reply]:
+    def every_reply(self) -> Iterator[CachedReply]:
         """Those that were asked again are here twice."""
-        return (reply for _, reply in journal.read(self.folder / REPLIES, Reply, True))
+        return (reply for _, reply in journal.read(self.folder / REPLIES, CachedReply, True))
 
     def _save(self) -> None:
         write_manifest(self.folder / MANIFEST, self.manifest)
@@ -132,7 +132,7 @@ def _remove_lines(path: Path, offsets: set[int]) -> None:
 
 
 @contextmanager
-def open_store(folder: Path) -> Iterator[Store]:
+def open_store(folder: Path) -> Iterator[CorpusStore]:
     require_own(folder)
     with locked(folder, "command"):
-        yield Store(folder)
+        yield CorpusStore(folder)

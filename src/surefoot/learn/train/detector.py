@@ -15,7 +15,7 @@ from sklearn.neural_network import MLPClassifier
 from surefoot.detect import features
 from surefoot.detect.detector import Cues, Head, StackedDetector, may_be_onset
 from surefoot.experience.logistic import sigmoid
-from surefoot.learn.sources.corpus import Trace
+from surefoot.learn.sources.corpus import LabelledTrace
 from surefoot.learn.train.recipes import onsets_of, prose, starts
 from surefoot.presets import Steering
 from surefoot.text.sentences import Sentence
@@ -38,7 +38,7 @@ class _Table:
     labels: dict[str, NDArray[Any]]
 
 
-def train_detector(traces: Sequence[Trace], buckets: int = 1 << 18) -> StackedDetector:
+def train_detector(traces: Sequence[LabelledTrace], buckets: int = 1 << 18) -> StackedDetector:
     """What the labels give no example of, such as a rethink, is taken over from the shipped detector."""
     table = _tabulate(traces, buckets)
     # The second stage must see the first as it will be in use: on problems that it was not fitted to.
@@ -69,7 +69,7 @@ def _mixed(labels: NDArray[Any]) -> bool:
     return bool(labels.any() and not labels.all())
 
 
-def _label(trace: Trace, sentence: Sentence) -> dict[str, bool]:
+def _label(trace: LabelledTrace, sentence: Sentence) -> dict[str, bool]:
     onset, rethink = starts(sentence, onsets_of(trace)), starts(sentence, trace.rethinks)
     return {
         "onset": onset,
@@ -83,7 +83,7 @@ def _label(trace: Trace, sentence: Sentence) -> dict[str, bool]:
     }
 
 
-def _tabulate(traces: Sequence[Trace], buckets: int) -> _Table:
+def _tabulate(traces: Sequence[LabelledTrace], buckets: int) -> _Table:
     rows = [(i, sentence) for i, trace in enumerate(traces) for sentence in prose(trace)]
     hashes = [np.array(features.wording(features.normalise(sentence))) & (buckets - 1) for _, sentence in rows]
     counts = np.array([len(row) for row in hashes])

@@ -22,7 +22,7 @@ _DRAWS = 200
 
 
 @dataclass(frozen=True)
-class Health:
+class PoolHealth:
     units: int
     necessary: int
     problems: int
@@ -55,15 +55,15 @@ def shortcomings(table: Table) -> list[str]:
     return found
 
 
-def health(pool: Pool) -> Health:
+def health(pool: Pool) -> PoolHealth:
     experience = experience_of(pool)
     table, risks = experience.table, experience.fits.risks
-    regression = area(table, np.arange(len(table)), experience.fits.marked.held_out)
-    auc = {"regression": regression, "vote": _vote_area(experience)}
+    regression = auc_within_models(table, np.arange(len(table)), experience.fits.marked.held_out)
+    auc = {"regression": regression, "vote": _vote_auc(experience)}
     warnings = shortcomings(table)
     if not any(each.interval and each.interval[0] > 0.5 for each in auc.values()):
         warnings.append("Neither AUC is clearly above 0.5, so it would skip rechecks as if by chance.")
-    return Health(
+    return PoolHealth(
         units=len(table),
         necessary=int(table.necessary.sum()),
         problems=len(np.unique(table.groups)),
@@ -79,7 +79,7 @@ def health(pool: Pool) -> Health:
     )
 
 
-def _vote_area(whole: Experience) -> Share:
+def _vote_auc(whole: Experience) -> Share:
     """Each unit asks as it would in use, with its own problem's units hidden."""
     table, random, _ = whole.table, np.random.default_rng(0), whole.index
     classes = (np.flatnonzero(table.necessary == label) for label in (False, True))
@@ -94,10 +94,10 @@ def _vote_area(whole: Experience) -> Share:
         experience.hidden = np.flatnonzero(table.groups == table.groups[unit])
         vote, _neighbours = experience.recall(query)
         votes.append(PRIOR if vote is None else vote)
-    return area(table, asked, np.array(votes))
+    return auc_within_models(table, asked, np.array(votes))
 
 
-def area(table: Table, units: NDArray[Any], scores: NDArray[Any]) -> Share:
+def auc_within_models(table: Table, units: NDArray[Any], scores: NDArray[Any]) -> Share:
     """The AUC within each model, weighted by its necessary units: a model's name alone would predict much else.
 
     The interval comes from resampling problems.

@@ -28,7 +28,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Gathered:
+class MergedUnits:
     table: Table
     credit: str
     read: int
@@ -44,7 +44,7 @@ def pool_file(given: str | Path) -> Path:
     return POOL if str(given) == SHIPPED and not path.exists() else path
 
 
-def gather(sources: Iterable[str | Path], shape: Shape, onto: Path | None = None) -> Gathered:
+def merge_units(sources: Iterable[str | Path], shape: Shape, onto: Path | None = None) -> MergedUnits:
     """Each source is a corpus or a pool. Where they hold the same recheck, the later one's label counts.
 
     `onto` is a pool that they are added to.
@@ -72,4 +72,4 @@ def gather(sources: Iterable[str | Path], shape: Shape, onto: Path | None = None
     credits = dict.fromkeys(line for pool in pools.values() for line in credit_of(pool).splitlines())
     whole = table.texts and all(map(any, table.texts))
     table = combine.trimmed(table) if whole else replace(without_text(table), texts=table.texts)
-    return Gathered(table, "\n".join(credits), read, duplicates, relabelled)
+    return MergedUnits(table, "\n".join(credits), read, duplicates, relabelled)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from surefoot.detect.features import Question, questions
 from surefoot.errors import SurefootError
-from surefoot.learn.sources.corpus import Span, Trace
+from surefoot.learn.sources.corpus import LabelledTrace, Span
 from surefoot.learn.sources.store import digest
 from surefoot.text.sentences import Sentence, split
 
@@ -38,7 +38,9 @@ RECIPES = {
 }
 
 
-def divide(traces: Sequence[Trace], part: int = 0) -> tuple[list[Trace], list[Trace], list[Trace]]:
+def divide(
+    traces: Sequence[LabelledTrace], part: int = 0
+) -> tuple[list[LabelledTrace], list[LabelledTrace], list[LabelledTrace]]:
     """Training, validation and test traces, with no problem in two of them."""
     problems = sorted({trace.problem_id for trace in traces if onsets_of(trace)}, key=digest)
     if len(problems) < PARTS:
@@ -49,12 +51,12 @@ def divide(traces: Sequence[Trace], part: int = 0) -> tuple[list[Trace], list[Tr
     return training, validation, test
 
 
-def prose(trace: Trace) -> list[Sentence]:
+def prose(trace: LabelledTrace) -> list[Sentence]:
     """The sentences that a detector reads."""
     return [sentence for sentence in split(trace.thinking) if not sentence.code]
 
 
-def onsets_of(trace: Trace) -> list[Span]:
+def onsets_of(trace: LabelledTrace) -> list[Span]:
     return [span for check in trace.rechecks for span in check.onsets]
 
 
@@ -62,7 +64,7 @@ def starts(sentence: Sentence, spans: Sequence[Span] | None) -> bool:
     return any(sentence.start <= start < sentence.end for start, _ in spans or ())
 
 
-def paper_like(traces: Sequence[Trace], size: int, context: int, seed: int) -> list[tuple[Question, bool]]:
+def paper_like(traces: Sequence[LabelledTrace], size: int, context: int, seed: int) -> list[tuple[Question, bool]]:
     """A quarter onsets, and the negatives half hard and half easy. Fewer than `size`, if onsets run out.
 
     Hard ones are those that a judge's filter turned down, and after them those that merely sound like a recheck.

@@ -11,8 +11,8 @@ import numpy as np
 
 from surefoot.detect.detector import StackedDetector
 from surefoot.errors import SurefootError
-from surefoot.learn.labels.episodes import survey
-from surefoot.learn.sources.corpus import Span, Trace
+from surefoot.learn.labels.episodes import detect
+from surefoot.learn.sources.corpus import LabelledTrace, Span
 from surefoot.learn.train.recipes import onsets_of
 from surefoot.report.statistics import Share, shares
 
@@ -21,7 +21,7 @@ _CUT = re.compile(r"\n\s*|(?<=[.?!]) +(?=[A-Z])")
 
 
 @dataclass(frozen=True)
-class Scored:
+class DetectorScores:
     problems: int
     sentences: int
     onsets: int
@@ -32,10 +32,10 @@ class Scored:
     fires_on_rethinks: Share
 
 
-UNSCORED = Scored(0, 0, 0, *[Share(None, None)] * 5)
+UNSCORED = DetectorScores(0, 0, 0, *[Share(None, None)] * 5)
 
 
-class Cut:
+class PlainSentences:
     """A thought's sentences, each with the space that follows it."""
 
     def __init__(self, thinking: str) -> None:
@@ -47,8 +47,8 @@ class Cut:
         return self.spans[bisect_right(self._starts, offset)]
 
 
-def count_onsets(trace: Trace, found: Iterable[Span]) -> Counter[str]:
-    cut = Cut(trace.thinking)
+def count_onsets(trace: LabelledTrace, found: Iterable[Span]) -> Counter[str]:
+    cut = PlainSentences(trace.thinking)
     fired, onsets, rethinks = (
         {cut.around(start) for start, _ in spans} for spans in (found, onsets_of(trace), trace.rethinks or ())
     )
@@ -62,20 +62,20 @@ def count_onsets(trace: Trace, found: Iterable[Span]) -> Counter[str]:
     )
 
 
-def count_all(detector: StackedDetector, traces: Iterable[Trace]) -> dict[str, Counter[str]]:
+def count_all(detector: StackedDetector, traces: Iterable[LabelledTrace]) -> dict[str, Counter[str]]:
     """By problem."""
     counts = defaultdict[str, Counter[str]](Counter)
     for trace in traces:
-        found = survey(trace.thinking, detector).onsets
+        found = detect(trace.thinking, detector).onsets
         counts[trace.problem_id].update(count_onsets(trace, ((each.start, each.end) for each in found)))
     return counts
 
 
-def scored(counts: dict[str, Counter[str]]) -> Scored:
+def scored(counts: dict[str, Counter[str]]) -> DetectorScores:
     if not counts:
         raise SurefootError("There is no trace whose onsets have all been labelled by a judge.")
     names = ("hit", "fired", "onsets", "rethinks", "on_rethinks", "sentences")
     hit, fired, onsets, rethinks, on_rethinks, sentences = np.array([[c[n] for c in counts.values()] for n in names])
     right = sentences - fired - onsets + 2 * hit
     ratios = (2 * hit, fired + onsets), (hit, fired), (hit, onsets), (right, sentences), (on_rethinks, rethinks)
-    return Scored(len(counts), int(sentences.sum()), int(onsets.sum()), *shares(ratios))
+    return DetectorScores(len(counts), int(sentences.sum()), int(onsets.sum()), *shares(ratios))

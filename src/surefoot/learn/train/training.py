@@ -9,16 +9,16 @@ import numpy as np
 from surefoot.detect.detector import StackedDetector
 from surefoot.errors import require_extra
 from surefoot.jobs.progress import Progress
-from surefoot.learn.sources.corpus import Trace
+from surefoot.learn.sources.corpus import LabelledTrace
 from surefoot.learn.train.recipes import PARTS, Recipe, divide, onsets_of, paper_like, prose, starts
 
 _WEIGHTS = (0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingResult:
     detector: StackedDetector
-    test: list[Trace]
+    test: list[LabelledTrace]
     """Of problems that it has not seen."""
     paper_like: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For the validation and the test split, how many instances the encoder alone got right, and of how many."""
@@ -32,7 +32,7 @@ def require_libraries(recipe: Recipe | None) -> None:
         require_extra("Training an encoder", "transformers", "torch", "transformers")
 
 
-def train(traces: Sequence[Trace], recipe: Recipe | None, checkpoint: Path, part: int = 0) -> Trained:
+def train(traces: Sequence[LabelledTrace], recipe: Recipe | None, checkpoint: Path, part: int = 0) -> TrainingResult:
     """With no recipe, the linear detector. An encoder has one beside it, which also tracks the answer."""
     require_libraries(recipe)
     from surefoot.learn.train.detector import train_detector
@@ -41,7 +41,7 @@ def train(traces: Sequence[Trace], recipe: Recipe | None, checkpoint: Path, part
     progress = Progress("steps")
     if recipe is None:
         progress.say(f"Fitting the linear detector to {len(training) + len(validation):,} traces.")
-        return Trained(train_detector(training + validation), test)
+        return TrainingResult(train_detector(training + validation), test)
 
     from surefoot.learn.train.finetune import fine_tune, pretrained
 
@@ -62,10 +62,10 @@ def train(traces: Sequence[Trace], recipe: Recipe | None, checkpoint: Path, part
         accuracies[name] = int((said == [label for _, label in drawn]).sum()), len(drawn)
     if not recipe.bare:
         _calibrate(detector, validation)
-    return Trained(detector, test, accuracies, len(examples))
+    return TrainingResult(detector, test, accuracies, len(examples))
 
 
-def _calibrate(detector: StackedDetector, traces: Sequence[Trace]) -> None:
+def _calibrate(detector: StackedDetector, traces: Sequence[LabelledTrace]) -> None:
     """Choose the encoder's weight and threshold at the natural ratio, which its instances may not have had."""
     from surefoot.learn.train.detector import best_threshold
 

@@ -14,7 +14,7 @@ from surefoot import Pool
 from surefoot.experience.estimators import Regression
 from surefoot.experience.pool import experience_of
 from surefoot.experience.table import Table
-from surefoot.learn.train.contest import contest
+from surefoot.learn.train.comparison import compare_pools
 from surefoot.presets import Steering
 from surefoot.records.outputs import WRITTEN
 from surefoot.report.statistics import Share
@@ -41,37 +41,37 @@ def test_the_present_pool_is_asked_as_it_would_be_in_use():
 
 def test_a_pool_wins_only_by_predicting_better():
     blind, good = Pool.build(worded(100, 0, telling=False)), Pool.build(worded(100, 1))
-    assert contest(good, blind).wins
-    assert not contest(blind, good).wins and not contest(good, Pool.build(worded(300, 2))).wins
+    assert compare_pools(good, blind).wins
+    assert not compare_pools(blind, good).wins and not compare_pools(good, Pool.build(worded(300, 2))).wins
 
 
 def test_noise_does_not_beat_a_pool_that_is_sure_and_wrong():
     present = Pool.build(replace(unit, necessary="Just" in unit.onset) for unit in worded(200, 0, telling=False))
-    assert not any(contest(Pool.build(worded(300, seed, telling=False)), present).wins for seed in range(1, 31))
+    assert not any(compare_pools(Pool.build(worded(300, seed, telling=False)), present).wins for seed in range(1, 31))
 
 
 def test_a_lucky_auc_is_no_win(monkeypatch):
-    monkeypatch.setattr("surefoot.learn.train.contest.area", lambda *_: Share(0.58, (0.52, 0.64)))
-    assert not contest(Pool.build(worded(100, 1)), Pool.build(worded(100, 0, telling=False))).wins
+    monkeypatch.setattr("surefoot.learn.train.comparison.auc_within_models", lambda *_: Share(0.58, (0.52, 0.64)))
+    assert not compare_pools(Pool.build(worded(100, 1)), Pool.build(worded(100, 0, telling=False))).wins
 
 
 def test_knowing_a_problem_by_heart_is_no_prediction():
     repeated = [replace(unit, id=f"{unit.id}-{n}") for unit in worded(60, 1, telling=False) for n in range(8)]
-    verdict = contest(Pool.build(repeated), Pool.build(worded(100, 0, telling=False)))
+    verdict = compare_pools(Pool.build(repeated), Pool.build(worded(100, 0, telling=False)))
     assert not verdict.wins and "on 60 held-out problems" in verdict.why
 
 
 @pytest.mark.parametrize("problems", [[f"Problem {n}" for n in range(29)], [""]])
 def test_too_little_to_tell_is_no_win(problems):
     challenger = Pool.build(replace(unit, problem=each) for unit, each in zip(worded(200, 1), cycle(problems)))
-    verdict = contest(challenger, Pool.build(worded(100, 0, telling=False)))
+    verdict = compare_pools(challenger, Pool.build(worded(100, 0, telling=False)))
     assert not verdict.wins and "to tell" in verdict.why
 
 
 def test_problems_that_the_present_pool_has_are_no_test():
     taught = worded(100, 1)
     present = Pool.build(replace(unit, necessary=not unit.necessary) for unit in taught)
-    assert "0 new problems" in contest(Pool.build(taught), present).why
+    assert "0 new problems" in compare_pools(Pool.build(taught), present).why
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ async def test_learn_gives_the_shipped_pool_until_its_own_is_better(shipped, tmp
 
 
 async def test_a_pool_that_stands_alone_is_written_and_not_recommended_on_too_little(shipped, tmp_path, monkeypatch):
-    monkeypatch.setattr("surefoot.learn.train.contest.FEWEST_PROBLEMS", 37)
+    monkeypatch.setattr("surefoot.learn.train.comparison.FEWEST_PROBLEMS", 37)
     async with Scripted("vllm", adder) as server:
         ran = await arun(
             "learn", "--engine", server.url, "--problems", sums(tmp_path, 36), "--out", tmp_path, "--alone"
