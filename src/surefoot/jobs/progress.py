@@ -2,69 +2,73 @@
 
 import asyncio
 import sys
-import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
-from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import click
+from tqdm import tqdm
+
+TERMINAL_PAUSE, LOG_PAUSE = 0.5, 30.0
+"""Seconds between lines."""
 
 T = TypeVar("T")
 
 
 class Progress:
     def __init__(self, noun: str = "rollouts") -> None:
-        self.planned: int | None = None
         self.done = self.tokens = 0
-        self._noun = noun
-        self._started = time.monotonic()
-        self._earlier = 0
-        self._in_place = sys.stderr.isatty()
-        self._pause = 0.5 if self._in_place else 30
+        self._noun = _escaped(noun)
+        self._pause = TERMINAL_PAUSE if sys.stderr.isatty() else LOG_PAUSE
 
     @asynccontextmanager
     async def showing(self, planned: int, done: int) -> AsyncIterator[None]:
-        self.planned, self.done, self._earlier, self._started = planned, done, done, time.monotonic()
-        task = asyncio.create_task(self._keep_showing())
-        try:
-            yield
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
+        """Meanwhile the work adds to `done`, and calls `count`."""
+        self.done = done
+        with self._bar(planned, initial=done) as bar:
+            task = asyncio.create_task(self._keep_showing(bar))
+            try:
+                yield
+            finally:
+                task.cancel()
+                self._catch_up(bar)
 
     def over(self, items: Iterable[T], planned: int | None = None, done: int = 0) -> Iterator[T]:
         """For work with no event loop. It says nothing of a loop that is soon over."""
-        self.planned, self.done, self._earlier, self._started = planned, done, done, time.monotonic()
-        shown = self._started
-        for item in items:
-            yield item
-            self.done += 1
-            if time.monotonic() > shown + self._pause:
-                self._show(last=False)
-                shown = time.monotonic()
-        if shown > self._started:
-            self._show(last=True)
+        yield from self._bar(planned, iterable=items, initial=done, delay=self._pause)
 
     def count(self, tokens: int) -> None:
         self.tokens += tokens
 
-    async def _keep_showing(self) -> None:
-        try:
-            while True:
-                self._show(last=False)
-                await asyncio.sleep(self._pause)
-        finally:
-            self._show(last=True)
-
     def say(self, message: str) -> None:
-        plain = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in message)
-        click.echo("\r\x1b[K" * self._in_place + plain, err=True)
+        tqdm.write(_escaped(message), sys.stderr)
 
-    def _show(self, last: bool) -> None:
-        seconds, new = max(time.monotonic() - self._started, 1e-3), self.done - self._earlier
-        line = f"{self.done:,}{'' if self.planned is None else f' of {self.planned:,}'} {self._noun}"
-        line += f", {self.tokens:,} new tokens, {self.tokens / seconds:,.0f}/s" * bool(self.tokens)
-        if new and self.planned and not last:
-            line += f", about {timedelta(seconds=round(seconds / new * (self.planned - self.done)))} left"
-        click.echo("\r\x1b[K" * self._in_place + line, err=True, nl=last or not self._in_place)
+    def _bar(self, planned: int | None, **more: Any) -> Any:
+        form = f"{{n:,}} of {planned:,} {{desc}}{{postfix}} [{{elapsed}}<{{remaining}}]" if planned else "{n:,} {desc}"
+        file = sys.stderr if sys.stderr.isatty() else _Log()
+        # With no smoothing, the time left goes by the whole run, since a rollout may take seconds or an hour.
+        pace = {"mininterval": self._pause, "miniters": 1, "smoothing": 0}
+        # Left to measure the screen, tqdm shows nothing on a terminal that gives its size as zero.
+        return tqdm(desc=self._noun, total=planned, bar_format=form, file=file, ncols=200, nrows=20, **pace, **more)
+
+    async def _keep_showing(self, bar: Any) -> None:
+        while True:
+            await asyncio.sleep(self._pause)
+            self._catch_up(bar)
+            bar.refresh()
+
+    def _catch_up(self, bar: Any) -> None:
+        bar.n = self.done
+        if self.tokens and (seconds := bar.format_dict["elapsed"]):
+            bar.set_postfix_str(f"{self.tokens:,} new tokens, {self.tokens / seconds:,.0f}/s", refresh=False)
+
+
+class _Log:
+    """Gives each state of a bar a line of its own, without what would move a terminal's cursor."""
+
+    def write(self, text: str) -> None:
+        if line := text.replace("\x1b[A", "").strip():
+            print(line, file=sys.stderr, flush=True)
+
+
+def _escaped(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
