@@ -1,10 +1,10 @@
 import pytest
 from bench import write_corpus
 from click.testing import CliRunner
+from ship import ship
 
 from surefoot import replay
 from surefoot.learn.sources.corpus import read_corpus, units_of
-from surefoot.learn.train.ship import ship
 from surefoot.presets import DETECTOR, POOL
 
 

@@ -1,4 +1,4 @@
-"""Make the default's detector and pool: python -m surefoot.learn.train.ship CORPUS_FOLDER [OUTPUT_FOLDER].
+"""Make the default's detector and pool: python tools/ship.py CORPUS_FOLDER [OUTPUT_FOLDER].
 
 A file that is shipped already is left as it is.
 """
