@@ -159,6 +159,13 @@ def test_traces_are_imported_in_their_many_shapes_and_bad_lines_are_named(tmp_pa
     assert (three.thinking, three.problem, three.messages) == ("Three.", "Why?", asked)
 
 
+def test_a_conversation_is_imported_in_the_forms_that_replay_reads(tmp_path):
+    asked, turns = [{"role": "user", "content": "Why?"}], [{"from": "human", "value": "Why?"}, {"from": "gpt"}]
+    rows = [{"thinking": f"Thought {n}.", "messages": each} for n, each in enumerate((asked, json.dumps(asked), turns))]
+    run("collect", "--from", write_rows(tmp_path / "t.jsonl", rows), "--out", tmp_path / "c")
+    assert [(each.problem, each.messages) for each in read_rollouts(tmp_path / "c")] == [("Why?", asked)] * 3
+
+
 def test_a_check_that_the_proxy_cut_short_is_never_taken_for_one_that_confirmed(tmp_path):
     assert run("annotate", FIXTURES / "v1.record.jsonl", "--out", tmp_path).code == 0
     (trace,) = read_corpus(tmp_path)

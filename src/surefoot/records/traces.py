@@ -88,11 +88,11 @@ def _request_of(row: Row) -> dict[str, Any]:
         question = f"{instruction}\n\n{question}".strip()
     # A question is read as a prompt, since it may be a whole conversation as a template wrote it.
     prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str) else prompt
-    messages = _messages_in(request.get("messages")) or _messages_in(prompt)
+    messages = messages_in(request.get("messages")) or messages_in(prompt)
     return request | {"messages": messages, "prompt": prompt if isinstance(prompt, str) and prompt else question}
 
 
-def _messages_in(given: Any) -> list[dict[str, Any]]:
+def messages_in(given: Any) -> list[dict[str, Any]]:
     """Without a data set's own reply. Empty if the field holds something else, which leaves the request unknown."""
     if isinstance(given, str):
         with suppress(ValueError, RecursionError):

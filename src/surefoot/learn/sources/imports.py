@@ -14,7 +14,7 @@ from surefoot.records import served
 from surefoot.records.problems import first_of
 from surefoot.records.rows import OnError, Row, read_rows
 from surefoot.records.runs import BASE, Folder
-from surefoot.records.traces import OUTPUT_FIELDS, THINKING_FIELDS, text_of
+from surefoot.records.traces import OUTPUT_FIELDS, THINKING_FIELDS, messages_in, text_of
 from surefoot.run.replay import reply_in
 from surefoot.text.thinking import HARMONY, TAGS, Splitter, thought_and_answer
 
@@ -80,11 +80,10 @@ def rollout_of(row: Row, dataset: str) -> RawTrace:
     from_proxy, given = row.fields.get("format") == served.FORMAT, row.fields.get("messages")
     if from_proxy and row.fields.get("version") != 1:
         raise SurefootError(f"{row.where}: the record has a format that this release lacks: upgrade surefoot.")
-    messages = given if isinstance(given, list) and all(isinstance(each, dict) for each in given) else []
-    if messages and messages[-1].get("role") == "assistant":  # a conversation that holds its reply
-        *messages, last = messages
-        if not row.fields.keys() & {*THINKING_FIELDS, *OUTPUT_FIELDS}:
-            row = row._replace(fields=row.fields | last)
+    messages = messages_in(given)
+    match given:
+        case [*_, {"role": "assistant"} as reply] if not row.fields.keys() & {*THINKING_FIELDS, *OUTPUT_FIELDS}:
+            row = row._replace(fields=row.fields | dict(reply))  # a conversation that holds its reply
     thinking, response = _parts(text_of(row))
     finish = named("finish", "finish_reason") or None
     if (cut := _first_injection(thinking, row.fields.get("injected"))) is not None:
