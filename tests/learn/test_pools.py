@@ -89,10 +89,10 @@ def test_of_two_additions_at_once_one_is_refused(folder, tmp_path, monkeypatch):
     link.symlink_to(out)
     rivals = []
 
-    def merge_beside_a_rival(*given):
+    def merge_beside_a_rival(*given, **shaping):
         words = [sys.executable, "-m", "surefoot", "pool", "build", second, "--out", link, "--add"]
         rivals.append(subprocess.run(words, capture_output=True, text=True, check=False))
-        return merge_units(*given)
+        return merge_units(*given, **shaping)
 
     with monkeypatch.context() as patch:
         patch.setattr("surefoot.cli.pool.merge_units", merge_beside_a_rival)

@@ -11,7 +11,8 @@ from surefoot.cli.shared.running import resumable
 from surefoot.cli.shared.terminal import Complaints, notify, show
 from surefoot.errors import SurefootError
 from surefoot.jobs.progress import Progress
-from surefoot.learn.labels.annotate import LabelCounts
+from surefoot.learn.labels.annotate import LabelCounts, unlabelled
+from surefoot.learn.labels.llm_labeller import estimate
 from surefoot.learn.sources.corpus import manifest_of, traces_file
 from surefoot.learn.sources.store import CorpusStore, open_store
 
@@ -52,7 +53,7 @@ def command(
             limit = None
         traces_file(store.folder)
         if judge and given["estimate"]:
-            show(stages.estimate(store, judge, given, limit))
+            show(estimate(unlabelled(store, limit), judge))
             ctx.exit(skip.finish())
         elif judge:
             rejected = resumable(stages.label_by_judge(store, judge, given, limit))

@@ -11,7 +11,7 @@ from surefoot.cli.shared.outputs import files_of
 from surefoot.cli.shared.running import resumable
 from surefoot.cli.shared.terminal import Complaints, show
 from surefoot.jobs.progress import Progress
-from surefoot.learn.sources.collect import CollectSettings
+from surefoot.learn.sources.collect import CollectSettings, collect
 from surefoot.learn.sources.store import CorpusStore, open_store
 from surefoot.records.outputs import require_apart
 
@@ -50,4 +50,4 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
 
 async def _collect(plan: CollectSettings, store: CorpusStore, given: stages.Given) -> int:
     async with AsyncExitStack() as stack:
-        return await stages.roll_out(plan, store, await stages.open_engines(stack, given), given, Progress())
+        return await collect(plan, store, await stages.open_engines(stack, given), Progress())

@@ -21,12 +21,12 @@ from surefoot.experience.pool import Pool, experience_of
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels.annotate import LabelCounts
 from surefoot.learn.labels.llm_client import check_judge
-from surefoot.learn.sources.collect import CollectSettings
+from surefoot.learn.sources.collect import CollectSettings, collect
 from surefoot.learn.sources.corpus import RawTrace, manifest_of, read_rollouts
 from surefoot.learn.sources.store import CorpusStore, open_store
 from surefoot.learn.train.comparison import compare_pools
 from surefoot.learn.train.health import health, shortcomings
-from surefoot.learn.train.pools import SHIPPED, MergedUnits, Shape, merge_units, pool_file
+from surefoot.learn.train.pools import SHIPPED, MergedUnits, merge_units, pool_file
 from surefoot.presets import Steering
 from surefoot.records.locks import locked_file
 from surefoot.records.outputs import Derived, require_apart
@@ -86,7 +86,7 @@ def _choose(out: Path, counts: LabelCounts, alone: bool) -> tuple[tuple[MergedUn
         return None, False
     shipped = Pool.load(pool_file(SHIPPED))
     for joined in (False,) if alone else (False, True):
-        merged = merge_units([SHIPPED, out] if joined else [out], Shape())
+        merged = merge_units([SHIPPED, out] if joined else [out])
         if alone or joined or not shortcomings(merged.table):
             name = "A pool of these rechecks" + " and the shipped ones" * joined
             notify(f"{name} has {len(merged.table):,} units, and is being tested.")
@@ -121,13 +121,13 @@ async def _collect(plan: CollectSettings, store: CorpusStore, given: stages.Give
     async with AsyncExitStack() as stack:
         engines, progress = await stages.open_engines(stack, given), Progress()
         if not probe:
-            return await stages.roll_out(plan, store, engines, given, progress)
+            return await collect(plan, store, engines, progress)
         labelling = stages.heuristic_labeller(stack, store, next(iter(engines)), given, progress)
 
         async def label(rollout: RawTrace, engine: Engine, slot: int | None) -> None:
             store.add_labels(await labelling.label(rollout, engine, slot))
 
-        failed = await stages.roll_out(plan, store, engines, given, progress, label)
+        failed = await collect(plan, store, engines, progress, label)
         if store.traces.keys() - store.labelled:
             failed += await stages.label_the_rest(
                 replace(labelling, progress=Progress("traces")), list(engines), given, None

@@ -15,7 +15,7 @@ from surefoot.control.protocols import CONTEXT
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import WINDOW, K, Pool, experience_of
 from surefoot.learn.train.health import PoolHealth, health, shortcomings
-from surefoot.learn.train.pools import SHIPPED, MergedUnits, Shape, merge_units, pool_file
+from surefoot.learn.train.pools import SHIPPED, MergedUnits, merge_units, pool_file
 from surefoot.records.outputs import claimed, require_free
 from surefoot.text.terms import hashed, terms
 
@@ -85,18 +85,17 @@ def merge(pools: tuple[str, ...], **given: Any) -> None:
 def _make(sources: list[Path], out: Path, add: bool, overwrite: bool, **shaping: Any) -> None:
     if add and overwrite:
         raise click.UsageError("--add keeps what --out has, and --overwrite drops it: give one of them.")
-    shape = Shape(**shaping)
     with claimed(out, outputs.files_of(sources), add or overwrite):
         onto = out if add and out.is_file() and out.stat().st_size else None
-        merged = merge_units(sources, shape, onto)
+        merged = merge_units(sources, onto, **shaping)
         notify(f"Fitting to {len(merged.table):,} units.")
         pool = merged.pool()
         experience_of(pool).fits.pack()  # the slow part, after which --out is looked at again
         require_free(out, overwrite or onto is not None)
         pool.save(out)
     print_counts(merged, out)
-    if shape.size and len(merged.table) < shape.size:
-        notify(f"Warning: there are too few rechecks for {shape.size:,} units at this balance.")
+    if (size := shaping["size"]) and len(merged.table) < size:
+        notify(f"Warning: there are too few rechecks for {size:,} units at this balance.")
     for warning in shortcomings(merged.table):
         notify(f"Warning: {warning}")
 

@@ -71,7 +71,7 @@ class _Stage(NamedTuple):
 
 @click.command("reproduce")
 @click.argument("config", type=click.Path(path_type=Path, readable=False))
-@click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="Where all is kept.")
+@stages.out
 @click.option("--dry-run", is_flag=True, help="Print the commands, and run none.")
 def command(config: Path, out: Path, dry_run: bool) -> None:
     """Run the paper's whole chain for each model in CONFIG, and print its Table 1 beside the result.

@@ -44,10 +44,11 @@ class RunStore:
             manifest = Manifest(surefoot=__version__, settings=settings)
             if self.folder.problems_file.exists():
                 atomic.write(self.folder.problems_file, b"")
-        self._compare(manifest.settings, settings, "")
+        lead = f"{self.folder.path} holds a run with"
+        require_same(manifest.settings, settings, lead)
         for name, described in methods.items():
             known = {"pool": manifest.settings.get("pool")}  # where the first release recorded a user's own
-            self._compare(known | manifest.methods.setdefault(name, described), described, f"{name}'s ")
+            require_same(known | manifest.methods.setdefault(name, described), described, lead, f"{name}'s ")
         for chosen in sets:
             benchmark = manifest.benchmarks.setdefault(chosen.name, Benchmark(chosen.digest, chosen.size))
             if benchmark.digest != chosen.digest:
@@ -82,9 +83,6 @@ class RunStore:
             described["measured_on"] = rollouts
             self.folder.save(self.manifest)
         return float(described["measured_rate"])
-
-    def _compare(self, old: dict[str, Any], new: dict[str, Any], whose: str) -> None:
-        require_same(old, new, f"{self.folder.path} holds a run with", whose)
 
 
 def require_same(old: dict[str, Any], new: dict[str, Any], lead: str, whose: str = "") -> None:

@@ -16,7 +16,7 @@ from surefoot.experience.units import Unit
 from surefoot.learn.labels.episodes import breaks_off, detect, episodes
 from surefoot.learn.labels.heuristic_labeller import outcome_of
 from surefoot.learn.labels.signs import signs
-from surefoot.learn.sources.corpus import LabelledRecheck, LabelledTrace, units_of
+from surefoot.learn.sources.corpus import LabelledRecheck, LabelledTrace, Labels, units_of
 from surefoot.learn.sources.imports import rollout_of
 from surefoot.learn.train.comparison import compare_pools
 from surefoot.presets import Steering
@@ -43,14 +43,11 @@ def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
     sentences, onsets, first_answer = detect(thinking, detector)
     if "prompt" in fields:
         rollout.problem = str(fields["prompt"])
-    checks = [
-        LabelledRecheck(
-            each.onsets, each.end, outcome_of(signs(thinking, each), None, breaks_off(each, sentences, rollout.finish))
-        )
-        for each in episodes(sentences, onsets)
-    ]
-    named = {name: getattr(rollout, name) for name in ("id", "problem_id", "model", "dataset", "problem", "thinking")}
-    for unit in units_of([LabelledTrace(**named, labeller=SERVED, rechecks=checks, first_answer=first_answer)]):
+    labels = Labels(id=rollout.id, labeller=SERVED, rechecks=[], first_answer=first_answer)
+    for each in episodes(sentences, onsets):
+        outcome = outcome_of(signs(thinking, each), None, breaks_off(each, sentences, rollout.finish))
+        labels.rechecks.append(LabelledRecheck(each.onsets, each.end, outcome))
+    for unit in units_of([LabelledTrace.of(rollout, labels)]):
         skippable = unit.position >= acts_at
         # The signs know only English mathematics, and would call every other check unnecessary.
         if unit.position in familiar and (drawn or not skippable):

@@ -3,12 +3,13 @@
 import json
 import math
 from contextlib import AsyncExitStack
-from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
 from surefoot.cli.shared import options
 from surefoot.cli.shared.terminal import Complaints, notify, show
@@ -24,7 +25,7 @@ from surefoot.learn.labels.annotate import LabelCounts, annotate, unlabelled
 from surefoot.learn.labels.heuristic_labeller import HeuristicLabeller, labeller_for, require_same_model
 from surefoot.learn.labels.llm_client import MAX_COST, JudgeSettings, open_judge
 from surefoot.learn.sources import imports
-from surefoot.learn.sources.collect import DEEPSCALER, CollectSettings, OnCollected, ProblemSet, collect
+from surefoot.learn.sources.collect import DEEPSCALER, CollectSettings, ProblemSet
 from surefoot.learn.sources.corpus import Labels, RawTrace
 from surefoot.learn.sources.store import CorpusStore
 from surefoot.presets import Steering
@@ -48,11 +49,9 @@ def _price(_: click.Context, __: click.Parameter, given: str | None) -> tuple[fl
 
 def _fields(_: click.Context, __: click.Parameter, given: str) -> dict[str, Any]:
     try:
-        fields = json.loads(given)
+        fields = msgspec.json.decode(given, type=dict[str, Any])
     except ValueError:
-        fields = None
-    if not isinstance(fields, dict):
-        raise click.BadParameter('give a JSON object, such as {"reasoning_effort": "low"}.')
+        raise click.BadParameter('give a JSON object, such as {"reasoning_effort": "low"}.') from None
     if owned := fields.keys() & {"max_tokens", "max_completion_tokens", "n", "stream", "model", "messages"}:
         raise click.BadParameter(f"{min(owned)} is not for it to set.")
     return fields
@@ -103,7 +102,7 @@ judging = options.together(
     click.option(
         "--window",
         type=click.IntRange(500),
-        default=llm_labeller.WINDOW,
+        default=JudgeSettings.window,
         show_default=True,
         help="Characters of a thought that are searched for onsets at once.",
     ),
@@ -131,7 +130,7 @@ def collect_settings(given: Given) -> CollectSettings:
     return CollectSettings(
         sampling=Sampling(**{name: given[name] for name in names if given[name] is not None}),
         problems=[ProblemSet.of(each, data, given["limit"], notify) for each in given["problems"] or [DEEPSCALER]],
-        **{name: given[name] for name in ("samples", "instruction", "system", "concurrency")},
+        **{name: given[name] for name in ("samples", "instruction", "system", "concurrency", "max_tokens")},
     )
 
 
@@ -139,22 +138,6 @@ async def open_engines(stack: AsyncExitStack, given: Given) -> dict[Engine, str]
     window = (given.get("max_tokens") or evaluation.EMBEDDED_CAP) + 2 * replicas.PROMPT_ROOM
     slots = given["concurrency"] or evaluation.EMBEDDED_SLOTS
     return await replicas.open_engines(stack, options.split(given["engine"]), given["model"], window, slots, notify)
-
-
-async def roll_out(
-    plan: CollectSettings,
-    store: CorpusStore,
-    engines: dict[Engine, str],
-    given: Given,
-    progress: Progress,
-    on_collected: OnCollected | None = None,
-) -> int:
-    """Returns how many rollouts failed."""
-    cap = given["max_tokens"] or evaluation.cap_for(list(engines))
-    plan = replace(plan, sampling=replace(plan.sampling, max_tokens=cap))
-    if failed := await collect(plan, store, engines, progress, on_collected):
-        notify(f"{failed:,} rollouts failed, for the reasons above. The same command tries them again.")
-    return failed
 
 
 def judge_settings(given: Given) -> JudgeSettings | None:
@@ -169,25 +152,22 @@ def judge_settings(given: Given) -> JudgeSettings | None:
         url=given["judge"],
         model=given["judge_model"],
         extra=given["judge_extra"],
+        by_step=not given["skip_steps"],
         concurrency=given["concurrency"] or JudgeSettings.concurrency,
         max_cost=MAX_COST if given["max_cost"] is None else given["max_cost"],
-        **{name: given[name] for name in ("reply_tokens", "per_minute", "price")},
+        **{name: given[name] for name in ("reply_tokens", "per_minute", "price", "window")},
     )
-
-
-def estimate(store: CorpusStore, judge: JudgeSettings, given: Given, limit: int | None) -> str:
-    return llm_labeller.estimate(unlabelled(store, limit), judge, given["window"], not given["skip_steps"])
 
 
 async def label_by_judge(store: CorpusStore, judge: JudgeSettings, given: Given, limit: int | None) -> int:
     """Returns how many traces the judge left without labels."""
     progress, detector = Progress("traces"), Steering.of(detector=given["detector"]).detector
-    notify(estimate(store, judge, given, limit))
+    notify(llm_labeller.estimate(unlabelled(store, limit), judge))
     async with open_judge(judge, store, progress) as opened:
-        labelling = llm_labeller.LlmLabeller(opened, detector, given["window"], not given["skip_steps"])
-        settings = {"prompts": prompts.VERSION, "extra": judge.extra}
-        store.admit("annotate", {"labeller": labelling.labeller, **settings, "steps": labelling.by_step})
-        rejected = await annotate(store, labelling.label, judge.concurrency, limit, progress)
+        settings = {"prompts": prompts.VERSION, "extra": judge.extra, "steps": judge.by_step}
+        store.admit("annotate", {"labeller": llm_labeller.labeller_for(opened), **settings})
+        label = partial(llm_labeller.label, opened, detector)
+        rejected = await annotate(store, label, judge.concurrency, limit, progress)
         if any(judge.rates):
             notify(f"The judge has cost {opened.spent:,.4f} for this folder{judge.assumption}.")
     return rejected

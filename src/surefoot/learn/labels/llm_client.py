@@ -42,6 +42,10 @@ class JudgeSettings:
     model: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
     """More fields for each request."""
+    window: int = 12_000
+    """Characters of a thought that are searched for onsets at once."""
+    by_step: bool = True
+    """Whether it is given the two tasks on steps."""
     reply_tokens: int = 4096
     concurrency: int = 8
     per_minute: float | None = None
@@ -252,12 +256,6 @@ def _most_read(messages: Messages) -> int:
     return sum(len(each["content"].encode()) for each in messages) + _TEMPLATE_TOKENS
 
 
-@asynccontextmanager
-async def open_judge(settings: JudgeSettings, store: CorpusStore, progress: Progress) -> AsyncIterator[Judge]:
-    async with _connected(settings) as (http, root, model):
-        yield Judge(settings, http, root, model, store, progress)
-
-
 async def check_judge(settings: JudgeSettings) -> None:
     """That it answers one short question, before hours go into the traces that it is to judge."""
     with TemporaryDirectory() as folder, open_store(Path(folder)) as store:  # where no earlier reply can stand in
@@ -268,7 +266,7 @@ async def check_judge(settings: JudgeSettings) -> None:
 
 
 @asynccontextmanager
-async def _connected(settings: JudgeSettings) -> AsyncIterator[tuple[Http, str, str]]:
+async def open_judge(settings: JudgeSettings, store: CorpusStore, progress: Progress) -> AsyncIterator[Judge]:
     """The URL is a base as OpenAI's client takes it, or a bare server's address."""
     if server_root(settings.url) is None:
         raise SurefootError("The judge must be a URL, such as https://api.openai.com/v1.")
@@ -283,6 +281,6 @@ async def _connected(settings: JudgeSettings) -> AsyncIterator[tuple[Http, str, 
             if len(served) != 1:
                 raise SurefootError(f"The judge at {http.name} lists {len(served)} models: give --judge-model.")
             model = served[0]
-        yield http, root, model
+        yield Judge(settings, http, root, model, store, progress)
     finally:
         await http.close()

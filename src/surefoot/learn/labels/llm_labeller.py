@@ -1,10 +1,10 @@
 """Label a trace by the paper's five tasks."""
 
 import asyncio
+import re
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Iterable
+from typing import Any, TypeVar, cast
 
 from surefoot.detect.detector import StackedDetector
 from surefoot.errors import UnansweredError, is_rejection
@@ -16,8 +16,6 @@ from surefoot.learn.sources.corpus import LabelledRecheck, Labels, RawTrace, Spa
 from surefoot.learn.sources.store import is_void
 from surefoot.text.sentences import Sentence
 
-WINDOW = 12_000
-"""Characters of a thought that are searched for onsets at once."""
 NOT_VERBATIM = "not_verbatim"
 _BEFORE = 600  # characters
 _LONGEST_STEP = 4000
@@ -27,48 +25,41 @@ _REFLECTIVE_SHARE, _CHARACTERS_AN_ONSET, _ONSET_LENGTH = 0.3, 600, 100
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class LlmLabeller:
-    judge: Judge
-    detector: StackedDetector
-    """It finds the first answer, which is none of the five tasks."""
-    window: int
-    by_step: bool
-
-    @property
-    def labeller(self) -> str:
-        return f"judge {self.judge.model}"
-
-    async def label(self, rollout: RawTrace) -> Labels:
-        sentences, _, first_answer = await asyncio.to_thread(detect, rollout.thinking, self.detector)
-        asking = _Asking(self.judge, rollout.thinking)
-        labels = Labels(id=rollout.id, labeller=self.labeller, rechecks=[], first_answer=first_answer)
-
-        async def rechecks() -> None:
-            quoted = await _all(asking.extract(each) for each in _windows(sentences, self.window))
-            candidates = sorted({each for found in quoted for each in found}, key=lambda each: each.start)
-            verdicts = await _all(asking.choose(FILTER, sentence=each.text) for each in candidates)
-            sifted = list(zip(candidates, verdicts, strict=True))
-            labels.rejected = [(each.start, each.end) for each, verdict in sifted if verdict == "no"]
-            found = episodes(sentences, (each for each, verdict in sifted if verdict == "yes"))
-            outcomes = await _all(asking.outcome(each) for each in found)
-            labels.rechecks = [LabelledRecheck(*each, outcome) for each, outcome in zip(found, outcomes, strict=True)]
-
-        async def reflections() -> None:
-            spans = steps(rollout.thinking)
-            kinds = await _all(map(asking.reflection, spans))
-            labels.steps = [(*span, kind) for span, kind in zip(spans, kinds, strict=True) if kind]
-            rethinking = {start for start, _, kind in labels.steps if kind == "rethink"}
-            labels.rethinks = [(each.start, each.end) for each in sentences if each.start in rethinking]
-
-        await _all([rechecks(), reflections()] if self.by_step else [rechecks()])
-        labels.faults = dict(sorted(asking.faults.items()))
-        if is_void(labels):
-            raise UnansweredError("None of the judge's replies about its rechecks could be parsed.")
-        return labels
+def labeller_for(judge: Judge) -> str:
+    return f"judge {judge.model}"
 
 
-class _Asking:
+async def label(judge: Judge, detector: StackedDetector, rollout: RawTrace) -> Labels:
+    """The detector finds the first answer, which is none of the five tasks."""
+    sentences, _, first_answer = await asyncio.to_thread(detect, rollout.thinking, detector)
+    questions = _TraceQuestions(judge, rollout.thinking)
+    labels = Labels(id=rollout.id, labeller=labeller_for(judge), rechecks=[], first_answer=first_answer)
+
+    async def rechecks() -> None:
+        quoted = await _all(questions.extract(each) for each in _windows(sentences, judge.settings.window))
+        candidates = sorted({each for found in quoted for each in found}, key=lambda each: each.start)
+        verdicts = await _all(questions.choose(FILTER, sentence=each.text) for each in candidates)
+        sifted = list(zip(candidates, verdicts, strict=True))
+        labels.rejected = [(each.start, each.end) for each, verdict in sifted if verdict == "no"]
+        found = episodes(sentences, (each for each, verdict in sifted if verdict == "yes"))
+        outcomes = await _all(questions.outcome(each) for each in found)
+        labels.rechecks = [LabelledRecheck(*each, outcome) for each, outcome in zip(found, outcomes, strict=True)]
+
+    async def reflections() -> None:
+        spans = steps(rollout.thinking)
+        kinds = await _all(map(questions.reflection, spans))
+        labels.steps = [(*span, kind) for span, kind in zip(spans, kinds, strict=True) if kind]
+        rethinking = {start for start, _, kind in labels.steps if kind == "rethink"}
+        labels.rethinks = [(each.start, each.end) for each in sentences if each.start in rethinking]
+
+    await _all([rechecks(), reflections()] if judge.settings.by_step else [rechecks()])
+    labels.faults = dict(sorted(questions.faults.items()))
+    if is_void(labels):
+        raise UnansweredError("None of the judge's replies about its rechecks could be parsed.")
+    return labels
+
+
+class _TraceQuestions:
     def __init__(self, judge: Judge, thinking: str) -> None:
         self._judge, self._thinking = judge, thinking
         self.faults = Counter[str]()
@@ -127,18 +118,13 @@ def _marked(reply: str, passage: str, window: list[Sentence]) -> list[set[Senten
         {
             sentence
             for quote in prompts.quotes(line)
-            for at in _places(passage, quote)
+            for found in re.finditer(re.escape(quote), passage)
             for sentence in window
-            if 2 * (min(sentence.end, start + at + len(quote)) - max(sentence.start, start + at)) >= len(sentence.text)
+            if 2 * (min(sentence.end - start, found.end()) - max(sentence.start - start, found.start()))
+            >= len(sentence.text)
         }
         for line in dict.fromkeys(filter(None, map(str.strip, reply.splitlines())))
     ]
-
-
-def _places(text: str, quote: str) -> Iterator[int]:
-    at = -len(quote)
-    while (at := text.find(quote, at + len(quote))) >= 0:
-        yield at
 
 
 def _windows(sentences: list[Sentence], size: int) -> list[list[Sentence]]:
@@ -152,28 +138,22 @@ def _windows(sentences: list[Sentence], size: int) -> list[list[Sentence]]:
 
 async def _all(asked: Iterable[Awaitable[T]]) -> list[T]:
     """A failure waits for the others, since their replies are paid for."""
-    done: list[T] = []
-    faults: list[BaseException] = []
-    for result in await asyncio.gather(*asked, return_exceptions=True):
-        if isinstance(result, BaseException):
-            faults.append(result)
-        else:
-            done.append(result)
-    if faults:
+    results = await asyncio.gather(*asked, return_exceptions=True)
+    if faults := [result for result in results if isinstance(result, BaseException)]:
         raise min(faults, key=is_rejection)  # one that ends the run comes first
-    return done
+    return cast(list[T], results)
 
 
-def estimate(rollouts: Iterable[RawTrace], settings: JudgeSettings, window: int, by_step: bool) -> str:
+def estimate(rollouts: Iterable[RawTrace], settings: JudgeSettings) -> str:
     """Of the traces that have no labels yet."""
     traces, written, calls, characters = 0, 0.0, dict.fromkeys((REFLECTIVE, KIND, EXTRACT, FILTER, OUTCOME), 0.0), 0.0
     for rollout in rollouts:
-        size, count = len(rollout.thinking), len(steps(rollout.thinking)) * by_step
-        onsets, windows = size / _CHARACTERS_AN_ONSET, -(-size // window)
+        size, count = len(rollout.thinking), len(steps(rollout.thinking)) * settings.by_step
+        onsets, windows = size / _CHARACTERS_AN_ONSET, -(-size // settings.window)
         around = min(size, _BEFORE + REACH)
         for task, more in zip(calls, (count, count * _REFLECTIVE_SHARE, windows, onsets, onsets), strict=True):
             calls[task] += more
-        characters += by_step * (1 + _REFLECTIVE_SHARE) * size + count * _REFLECTIVE_SHARE * around
+        characters += settings.by_step * (1 + _REFLECTIVE_SHARE) * size + count * _REFLECTIVE_SHARE * around
         characters += size + max(windows - 1, 0) * _BEFORE + onsets * (2 * _ONSET_LENGTH + around)
         traces, written = traces + 1, written + onsets * _ONSET_LENGTH / CHARACTERS_A_TOKEN
     characters += sum(count * len(str(task.messages())) for task, count in calls.items())

@@ -3,12 +3,13 @@
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 
 from surefoot.engines.base import Engine, Piece, Sampling
 from surefoot.errors import EngineError, SurefootError, TooLongError
 from surefoot.evaluate import benchmarks
+from surefoot.evaluate.evaluation import cap_for
 from surefoot.evaluate.rollout import INSTRUCTION, messages_for, seed_for
 from surefoot.jobs import replicas
 from surefoot.jobs.progress import Progress
@@ -62,6 +63,8 @@ class CollectSettings:
     problems: Sequence[ProblemSet]
     samples: int = 1
     sampling: Sampling
+    max_tokens: int | None = None
+    """Without it, as much as the engines allow."""
     instruction: str = INSTRUCTION
     system: str | None = None
     concurrency: int | None = None
@@ -78,17 +81,18 @@ async def collect(
     first, template = next(iter(engines)), await replicas.template_digest(list(engines))
     settings = {name: getattr(plan.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
     store.admit("collect", {"model": first.model, **settings, "instruction": plan.instruction, "system": plan.system})
+    plan = replace(plan, sampling=replace(plan.sampling, max_tokens=plan.max_tokens or cap_for(list(engines))))
     thoughtless = in_a_row = 0
 
-    def jobs(done: bool) -> Iterator[Job]:
-        for sample in range(plan.samples):
-            for problem in _once(chain(*plan.problems)):
-                if (_name(problem, sample) in store.traces) == done:
-                    yield Job(problem, sample, [BASE])
+    def jobs() -> Iterator[Job]:
+        return (Job(each, sample, [BASE]) for sample in range(plan.samples) for each in _once(chain(*plan.problems)))
+
+    def is_stored(job: Job) -> bool:
+        return _name(job.problem, job.sample) in store.traces
 
     async def work(job: Job, engine: Engine, permits: Permits) -> None:
         nonlocal thoughtless, in_a_row
-        if _name(job.problem, job.sample) in store.traces:  # it was `on_collected` that failed
+        if is_stored(job):  # it was `on_collected` that failed
             progress.done += 1
             return
         async with engine.slot() as slot, permits.stream():
@@ -108,20 +112,17 @@ async def collect(
     async def check(engine: Engine) -> None:
         await replicas.check(engine, engines[engine], engine.model, template)
 
-    done, missing = (sum(1 for _ in jobs(done)) for done in (True, False))
-    retried = _passed_over(plan, store)  # they come first, so those that never think would end every later run
-    schedule = Schedule(jobs(False), work, check, progress.say)
-    async with progress.showing(done + missing, done):
+    stored = bytes(map(is_stored, jobs()))
+    # Gaps before the last stored rollout are tried first, so those that never think would end every later run.
+    retried = stored.rstrip(b"\0").count(0)
+    schedule = Schedule(filterfalse(is_stored, jobs()), work, check, progress.say)
+    async with progress.showing(len(stored), sum(stored)):
         await schedule.run(list(engines), lambda engine: replicas.streams_for(engine, plan.concurrency))
     if thoughtless and not store.traces:
         raise SurefootError(does_not_think(first.model))
-    return schedule.failed + thoughtless
-
-
-def _passed_over(plan: CollectSettings, store: CorpusStore) -> int:
-    """How many rollouts the store lacks before the last that it has."""
-    names = (_name(each, sample) for sample in range(plan.samples) for each in _once(chain(*plan.problems)))
-    return bytes(name in store.traces for name in names).rstrip(b"\0").count(0)
+    if failed := schedule.failed + thoughtless:
+        progress.say(f"{failed:,} rollouts failed, for the reasons above. The same command tries them again.")
+    return failed
 
 
 def _name(problem: Problem, sample: int) -> str:

@@ -76,6 +76,11 @@ class LabelledTrace(Labels, kw_only=True):
     problem: str
     thinking: str
 
+    @classmethod
+    def of(cls, trace: RawTrace, labels: Labels) -> "LabelledTrace":
+        fields = msgspec.structs.asdict(trace) | msgspec.structs.asdict(labels)
+        return cls(**{name: fields[name] for name in cls.__struct_fields__})
+
     def fold(self, folds: int, salt: int = 0) -> int:
         """All traces of a problem share a fold."""
         return crc32(self.problem_id.encode()[:: -1 if salt else 1], salt) % folds
@@ -150,8 +155,7 @@ def _joined(folder: Path, file: Path) -> Iterator[tuple[int, LabelledTrace]]:
         if rollout.id in labels:
             row, given = labels.pop(rollout.id)
             _check_spans(given, len(rollout.thinking), row.where)
-            fields = msgspec.structs.asdict(rollout) | msgspec.structs.asdict(given)
-            yield row.number, LabelledTrace(**{name: fields[name] for name in LabelledTrace.__struct_fields__})
+            yield row.number, LabelledTrace.of(rollout, given)
     for row, given in labels.values():
         raise SurefootError(f"{row.where}: there is no trace with the id {given.id[:60]!r}.")
 

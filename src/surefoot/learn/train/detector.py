@@ -20,6 +20,7 @@ from surefoot.learn.train.recipes import onsets_of, prose, starts
 from surefoot.presets import Steering
 from surefoot.text.sentences import Sentence
 
+BUCKETS = 1 << 18
 INNER_FOLDS = 4
 NETWORKS = 3  # averaged, which is the same as one wider network
 MOST_RETHINKS = 0.03
@@ -38,9 +39,9 @@ class _Table:
     labels: dict[str, NDArray[Any]]
 
 
-def train_detector(traces: Sequence[LabelledTrace], buckets: int = 1 << 18) -> StackedDetector:
+def train_detector(traces: Sequence[LabelledTrace]) -> StackedDetector:
     """What the labels give no example of, such as a rethink, is taken over from the shipped detector."""
-    table = _tabulate(traces, buckets)
+    table = _tabulate(traces)
     # The second stage must see the first as it will be in use: on problems that it was not fitted to.
     fold = np.array([trace.fold(INNER_FOLDS, salt=1) for trace in traces])[table.trace]
     scores = np.zeros((len(fold), len(features.CUES)))
@@ -83,12 +84,12 @@ def _label(trace: LabelledTrace, sentence: Sentence) -> dict[str, bool]:
     }
 
 
-def _tabulate(traces: Sequence[LabelledTrace], buckets: int) -> _Table:
+def _tabulate(traces: Sequence[LabelledTrace]) -> _Table:
     rows = [(i, sentence) for i, trace in enumerate(traces) for sentence in prose(trace)]
-    hashes = [np.array(features.wording(features.normalise(sentence))) & (buckets - 1) for _, sentence in rows]
+    hashes = [np.array(features.wording(features.normalise(sentence))) & (BUCKETS - 1) for _, sentence in rows]
     counts = np.array([len(row) for row in hashes])
     values = np.repeat(features.scale(counts), counts)
-    wording = sparse.csr_matrix((values, np.concatenate(hashes), np.r_[0, counts.cumsum()]), (len(rows), buckets))
+    wording = sparse.csr_matrix((values, np.concatenate(hashes), np.r_[0, counts.cumsum()]), (len(rows), BUCKETS))
     wording.sum_duplicates()
     labelled = [_label(traces[i], sentence) for i, sentence in rows]
     labels = {name: np.array([row[name] for row in labelled]) for name in labelled[0]}

@@ -17,17 +17,6 @@ SHIPPED = "shipped"
 
 
 @dataclass(frozen=True)
-class Shape:
-    unnecessary: float | None = None
-    """The share of units that are to be so. None keeps the balance that they have."""
-    size: int | None = None
-    keep_text: bool | None = None
-    """None keeps only the text of a pool that is being added to."""
-    window: int | None = None
-    """Without it, that of the pools that are taken in."""
-
-
-@dataclass(frozen=True)
 class MergedUnits:
     table: Table
     credit: str
@@ -44,31 +33,39 @@ def pool_file(given: str | Path) -> Path:
     return POOL if str(given) == SHIPPED and not path.exists() else path
 
 
-def merge_units(sources: Iterable[str | Path], shape: Shape, onto: Path | None = None) -> MergedUnits:
+def merge_units(
+    sources: Iterable[str | Path],
+    onto: Path | None = None,
+    unnecessary: float | None = None,
+    size: int | None = None,
+    keep_text: bool | None = None,
+    window: int | None = None,
+) -> MergedUnits:
     """Each source is a corpus or a pool. Where they hold the same recheck, the later one's label counts.
 
-    `onto` is a pool that they are added to.
+    `onto` is a pool that they are added to, and `unnecessary` the share of units that are to be so. By default the
+    balance stays, only `onto` keeps its text, and the window is that of the pools that are taken in.
     """
     paths = [*filter(None, [onto]), *map(pool_file, sources)]
     pools = {path: Pool.load(path) for path in paths if not path.is_dir()}
-    window = shape.window or next((experience_of(pool).table.window for pool in pools.values()), WINDOW)
+    window = window or next((experience_of(pool).table.window for pool in pools.values()), WINDOW)
     tables = []
     for path in paths:
         if path in pools:
             table = experience_of(pools[path]).table
-            kept = shape.keep_text or (shape.keep_text is None and path == onto)
+            kept = keep_text or (keep_text is None and path == onto)
             tables.append(table if kept else replace(table, texts=None))
         else:
             units = Progress(f"units from {path.name}").over(limited(units_of(stream_corpus(path))))
-            tables.append(Table.of(units, window, bool(shape.keep_text)))
+            tables.append(Table.of(units, window, bool(keep_text)))
         require_room(sum(map(len, tables)))
     if not any(tables):
         raise SurefootError("There is no recheck with a conclusive label to make a pool of.")
     read = sum(map(len, tables))
     table, relabelled = combine.distinct(combine.joined([table for table in tables if table]))
     duplicates = read - len(table)
-    if (shape.unnecessary or shape.size) and table.necessary.any() and not table.necessary.all():
-        table = combine.thinned(table, shape.unnecessary, shape.size)
+    if (unnecessary or size) and table.necessary.any() and not table.necessary.all():
+        table = combine.thinned(table, unnecessary, size)
     credits = dict.fromkeys(line for pool in pools.values() for line in credit_of(pool).splitlines())
     whole = table.texts and all(map(any, table.texts))
     table = combine.trimmed(table) if whole else replace(without_text(table), texts=table.texts)
