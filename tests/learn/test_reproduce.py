@@ -107,7 +107,7 @@ async def test_an_engine_is_launched_and_does_not_outlive_a_kill(tmp_path):
         f"[collect]\nproblems = {problems}\nconcurrency = 1\n[eval]\nbenchmark = {problems}\n[[models]]\nname = 'toy'\n"
         f"engine = 'http://127.0.0.1:{port}'\nlaunch = {json.dumps([sys.executable, '-c', ENGINE, str(port)])}"
     )
-    path = f"{ROOT / 'src'}:{ROOT / 'tests'}:{ROOT / 'tests' / 'study'}"
+    path = f"{ROOT / 'src'}:{ROOT / 'tests'}:{ROOT / 'tests' / 'learn'}"
     process = await start("reproduce", tmp_path / "c.toml", "--out", tmp_path, PYTHONPATH=path)
     try:
         await until((tmp_path / "toy" / "corpus" / "traces.jsonl").exists, 120)
