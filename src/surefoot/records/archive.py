@@ -23,17 +23,11 @@ Arrays = dict[str, NDArray[Any]]
 
 def write(path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Arrays) -> None:
     """Replace `path` atomically. The same content gives the same bytes."""
-
-    def member(name: str) -> zipfile.ZipInfo:
-        info = zipfile.ZipInfo(name)
-        info.compress_type = zipfile.ZIP_DEFLATED
-        return info
-
-    with replacing(path, f"the {kind} {path}") as file, zipfile.ZipFile(file, "w") as archive:
-        stamped = {"format": f"surefoot-{kind}", "version": version, **header}
-        archive.writestr(member(_HEADER), json.dumps(stamped))
+    with replacing(path, f"the {kind} {path}") as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        with archive.open(_HEADER, "w") as entry:  # `writestr` would store the time
+            entry.write(json.dumps({"format": f"surefoot-{kind}", "version": version, **header}).encode())
         for name, array in arrays.items():
-            with archive.open(member(f"{name}.npy"), "w", force_zip64=True) as entry:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, np.ascontiguousarray(array), allow_pickle=False)
 
 

@@ -5,17 +5,13 @@ Most of what surefoot writes holds its users' text or is made from it, so a new 
 
 import os
 import stat
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from surefoot.errors import SurefootError
-
-
-def private(path: str | os.PathLike[str], flags: int) -> int:
-    """An `opener` for `open`."""
-    return os.open(path, flags, 0o600)
 
 
 def target_of(path: Path) -> Path:
@@ -32,24 +28,25 @@ def is_stream(path: Path) -> bool:
 def replacing(path: Path, name: str | None = None) -> Iterator[BinaryIO]:
     """A file that is there keeps its mode and its owner, and a link stays one. `name` is what an error calls it."""
     target = target_of(path)
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
     try:
         if is_stream(path):
             with path.open("wb") as stream:
                 yield stream
             return
-        with open(partial, "xb", opener=private) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(FileNotFoundError):
-            _give_access(partial, target.stat())
-        partial.replace(target)
+        descriptor, partial = tempfile.mkstemp(".partial", f".{target.name}.", target.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                _give_access(Path(partial), target.stat())
+            Path(partial).replace(target)
+        finally:
+            with suppress(OSError):
+                Path(partial).unlink()
     except OSError as error:
         raise SurefootError(f"Can't write {name or path}: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _give_access(path: Path, old: os.stat_result) -> None:

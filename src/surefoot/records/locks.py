@@ -2,20 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from surefoot.errors import SurefootError
-from surefoot.records.atomic import is_stream, private, target_of
+from surefoot.records.atomic import is_stream, target_of
 
 
-@contextmanager
-def locked_file(path: Path) -> Iterator[None]:
+def locked_file(path: Path) -> AbstractContextManager[None]:
     target = target_of(path)
-    with ExitStack() as stack:
-        if not is_stream(path):
-            stack.enter_context(holding(target.parent / f".{target.name}.surefoot.lock", path, "command"))
-        yield
+    lock = target.parent / f".{target.name}.surefoot.lock"
+    return nullcontext() if is_stream(path) else holding(lock, path, "command")
 
 
 @contextmanager
@@ -25,7 +23,7 @@ def holding(lock: Path, path: Path, rival: str) -> Iterator[None]:
 
     with ExitStack() as stack:
         try:
-            with open(lock, "ab", opener=private) as opened:
+            with open(lock, "ab", opener=partial(os.open, mode=0o600)) as opened:
                 stack.enter_context(FileLock(lock, timeout=0, mode=0o600))
                 if not (lock.exists() and os.path.samestat(os.fstat(opened.fileno()), lock.stat())):
                     raise Timeout(str(lock))
