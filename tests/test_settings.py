@@ -8,6 +8,7 @@ from processes import surefoot
 from scripted import Scripted
 
 from surefoot import cli
+from surefoot.cli.shared.options import read_toml
 from surefoot.errors import SurefootError
 
 URL = "http://127.0.0.1:9"
@@ -82,6 +83,16 @@ def test_neither_a_link_nor_a_models_table_leads_out_of_the_folder(read, tmp_pat
 def test_a_strange_file_gets_a_sentence(read, toml, words):
     with pytest.raises(SurefootError, match=words):
         read(toml, "replay")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_file_is_read_as_windows_saves_it_or_is_refused(tmp_path, encoding):
+    (file := tmp_path / "own.toml").write_bytes('model = "modèle"\r\n'.encode(encoding))
+    if encoding == "cp1252":
+        with pytest.raises(SurefootError, match="save the file as UTF-8"):
+            read_toml(file)
+    else:
+        assert read_toml(file) == {"model": "modèle"}
 
 
 async def test_its_engine_is_sent_nothing(tmp_path):

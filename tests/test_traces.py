@@ -1,10 +1,12 @@
 import gzip
+import io
 import json
 
 import pytest
 
 from surefoot import SurefootError
 from surefoot.records import rows
+from surefoot.records.rows import read_stdin
 from surefoot.records.traces import read_traces
 
 ROWS = [{"id": 0, "thinking": "√2\u2028is odd."}, {"id": "b", "text": "<think>b</think>"}]
@@ -27,6 +29,8 @@ def read(tmp_path, content, name="traces.jsonl", **options):
         LINES.replace("\n", "\r"),
         "\n \n" + LINES.replace("\n", "\n\n\ufeff") + "\n\n",
         LINES.encode("utf-16"),
+        LINES.encode("utf-16-le"),
+        LINES.encode("utf-32"),
         gzip.compress(LINES.encode("utf-8-sig"), mtime=0),
         json.dumps(ROWS),
         json.dumps(ROWS, indent=2),
@@ -91,3 +95,13 @@ def test_an_overlong_line_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "MAX_LINE", 100)
     with pytest.raises(SurefootError, match=r"line 3.*limit"):
         read(tmp_path, f'{LINES}\n{{"text": "{"a" * 100}"}}')
+
+
+def test_plain_standard_input_is_read_like_a_file(monkeypatch):
+    def given(encoding):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Où?".encode(encoding))))
+        return read_stdin(9)
+
+    assert given("utf-8") == given("utf-8-sig") == given("utf-16") == "Où?"
+    with pytest.raises(SurefootError, match="standard input, line 1: the text is not UTF-8"):
+        given("cp1252")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from surefoot.experience.pool import WINDOW, K, Pool, experience_of
 from surefoot.learn.train.health import PoolHealth, health, shortcomings
 from surefoot.learn.train.pools import SHIPPED, MergedUnits, merge_units, pool_file
 from surefoot.records.outputs import claimed, require_free
+from surefoot.records.rows import read_stdin
 from surefoot.text.terms import hashed, terms
 
 _LONGEST_QUERY = 100_000  # characters
@@ -156,7 +156,7 @@ def search(words: tuple[str, ...], top: int, as_json: bool) -> None:
     if len(words) == 1 and os.path.isfile(words[0]):  # noqa: PTH113 - Path raises for a long text
         raise click.UsageError("Give a text to search that pool for.")
     source, text = (SHIPPED, *words)[-2:]
-    text = sys.stdin.buffer.read(_LONGEST_QUERY + 1).decode("utf-8-sig", "replace") if text == "-" else text
+    text = read_stdin(_LONGEST_QUERY + 1) if text == "-" else text
     if not text.strip() or len(text) > _LONGEST_QUERY:
         raise SurefootError(f"The text must have from 1 to {_LONGEST_QUERY:,} characters.")
     vote, neighbours = experience_of(Pool.load(pool_file(source))).recall(hashed(terms(text)))

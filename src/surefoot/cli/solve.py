@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 from dataclasses import asdict
 from typing import Any
 
@@ -17,6 +16,7 @@ from surefoot.engines import connect
 from surefoot.engines.base import Sampling
 from surefoot.errors import SurefootError
 from surefoot.presets import Steering
+from surefoot.records.rows import read_stdin
 from surefoot.run.reply import Reply, does_not_think
 from surefoot.run.solve import MAX_QUESTION, Task
 
@@ -37,7 +37,7 @@ def command(ctx: click.Context, /, question: str, compare: bool, as_json: bool, 
     QUESTION may be - for standard input. A server's key is read from SUREFOOT_API_KEY.
     """
     if question == "-":
-        question = sys.stdin.buffer.read(4 * MAX_QUESTION + 4).decode("utf-8-sig", "surrogateescape").strip()
+        question = read_stdin(4 * MAX_QUESTION).strip()
     engine, model = settings.pop("engine"), settings.pop("model")
     steering = Steering.of(**{name: settings.pop(name) for name in options.STEERING})
     task = Task.of(question, steering, Sampling(**settings))

@@ -20,16 +20,15 @@ def read(path: Path, kind: type[T], repair: bool = False) -> Iterator[tuple[int,
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             whole = line.endswith(b"\n")
-            if content := line.removeprefix(b"\xef\xbb\xbf").strip():
-                try:
-                    value = decoder.decode(content)
-                except (msgspec.DecodeError, UnicodeError) as error:
-                    if whole:
-                        raise SurefootError(f"{path}, line {number} is damaged ({error}): remove it.") from error
-                    if repair:
-                        os.truncate(path, offset)
-                    return
-                yield offset + line.index(content[:1]), value
+            try:
+                if content := line.decode("utf-8-sig").strip():
+                    yield offset, decoder.decode(content)
+            except (msgspec.DecodeError, UnicodeError) as error:
+                if whole:
+                    raise SurefootError(f"{path}, line {number} is damaged ({error}): remove it.") from error
+                if repair:
+                    os.truncate(path, offset)
+                return
             if repair and not whole:
                 _write(path, b"\n")
                 return

@@ -1,6 +1,5 @@
 """Read rows of JSON as people save them: gzipped or not, in lines or an array, with any BOM and line ending."""
 
-import codecs
 import gzip
 import io
 import json
@@ -20,6 +19,7 @@ MAX_WHOLE = 256 << 20
 """Characters in a file that must be read whole: a JSON array, or plain text."""
 _GAP = re.compile(r"[\s,]*")
 ESCAPED = re.compile("[\udc80-\udcff]")
+NOT_UTF8 = "the text is not UTF-8, so save the file as UTF-8"
 
 OnError = Callable[[SurefootError], None]
 
@@ -51,15 +51,21 @@ def read_rows(path: Path, on_error: OnError = fail, plain: str | None = None) ->
         if re.match(r"\[\s*(\{\s*[\"}]|\]\s*$)|\{[ \t\r]*\n\s*\"", start) or (named_json and start[:1] == "["):
             yield from _document(_read_rest(head, file, name), name, on_error)
         elif plain and start and not named_json and not re.search(r'^\s*\{\s*"', start, re.MULTILINE):
-            text = _read_rest(head, file, name)
-            if bad := ESCAPED.search(text):
-                raise SurefootError(f"{name}, line {text.count(chr(10), 0, bad.start()) + 1}: {NOT_UTF8}.")
-            yield Row(name, 1, {plain: text})
+            yield Row(name, 1, {plain: _valid(_read_rest(head, file, name), name)})
         else:
             yield from _lines(chain(head, iter(lambda: file.readline(MAX_LINE + 1), "")), name, on_error)
 
 
-NOT_UTF8 = "the text is not UTF-8, so save the file as UTF-8"
+def read_stdin(most: int) -> str:
+    """Up to so many characters of plain text."""
+    with open_text(Path("-"), "standard input") as file:
+        return _valid(file.read(most), "standard input")
+
+
+def _valid(text: str, name: str) -> str:
+    if bad := ESCAPED.search(text):
+        raise SurefootError(f"{name}, line {text.count(chr(10), 0, bad.start()) + 1}: {NOT_UTF8}.")
+    return text
 
 
 @contextmanager
@@ -71,9 +77,8 @@ def open_text(path: Path, name: str) -> Iterator[TextIO]:
                 raw = io.BufferedReader(raw)
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 raw = stack.enter_context(gzip.open(raw))
-            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            # Line endings stay as they are, since offsets index the text as given.
-            text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "surrogateescape", newline="")
+            # Line endings stay, since offsets index the text as given. A bad byte is escaped, so that its line is named.
+            text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape", newline="")
             stack.callback(text.detach)
             yield text
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:

@@ -1,5 +1,6 @@
 """The folder that an evaluation leaves. docs/formats.md describes it."""
 
+import json
 from collections.abc import Iterator
 from hashlib import blake2b
 from pathlib import Path
@@ -99,13 +100,13 @@ class Rollout(Struct, kw_only=True):
 
 def read_manifest(path: Path, kind: type[T], format: str, version: int) -> T:
     try:
-        fields = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        fields = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
         if fields.get("format") != format:
             raise SurefootError(f"{path} is not the record of a {format.replace('.', ' ')}.")
         if fields.get("version") != version:
             raise SurefootError(f"{path} has a format that this release lacks: upgrade surefoot.")
         return msgspec.convert(fields, kind)
-    except (msgspec.MsgspecError, UnicodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise SurefootError(f"{path} is damaged ({error}).") from error
 
 
@@ -139,7 +140,7 @@ class Folder:
     def rollout_at(self, offset: int) -> Rollout:
         with self.rollouts_file.open("rb") as file:
             file.seek(offset)
-            return msgspec.json.decode(file.readline(), type=Rollout)
+            return msgspec.json.decode(file.readline().decode("utf-8-sig"), type=Rollout)
 
     def problems(self, repair: bool = False) -> dict[tuple[str, str], Problem]:
         """Empty, if the file was left out so as not to pass on a benchmark's text."""

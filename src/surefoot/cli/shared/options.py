@@ -1,5 +1,6 @@
 """Options that mean the same in every command, and where their values come from."""
 
+import json
 import os
 from collections.abc import Callable
 from functools import partial
@@ -74,9 +75,11 @@ def read_toml(path: Path) -> dict[str, Any]:
 
     try:
         data = path.read_bytes()
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise SurefootError(f"Can't read the settings in {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise SurefootError(f"{path} is not UTF-8 text, so save the file as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         why = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise SurefootError(f"{path} is not valid TOML: {why}.") from error
