@@ -85,6 +85,30 @@ def test_a_strange_file_gets_a_sentence(read, toml, words):
         read(toml, "replay")
 
 
+def test_quotes_around_a_number_or_none_around_a_name_do_no_harm(read):
+    toml = 'tau = ".9"\nport = "81"\ntimeout = 5\nallow_host = 10\nrecord = 2030-01-31'
+    given = read(toml, "serve", "--config=surefoot.toml")
+    wanted = {"tau": 0.9, "port": 81, "timeout": 5.0, "allow_host": ("10",), "record": "2030-01-31"}
+    assert {name: given[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("toml", "words"),
+    [
+        ("Max-Tokens = 1.5", "Max-Tokens must be a whole number, not 1.5"),
+        ("seed = true", "seed must be a whole number, not True"),
+        ('tau = "high"', "tau must be a number, not 'high'"),
+        ('shadow = "no"', "shadow must be true or false, not 'no'"),
+        ('preset = ["paper"]', "preset must be a string"),
+        ('upstream = ["a", true]', "upstream must be a string"),
+        ("[models.a]\nrisk = false", "model a: risk must be a number"),
+    ],
+)
+def test_a_wrong_type_is_named_with_its_file_and_key(read, toml, words):
+    with pytest.raises(SurefootError, match=f"^surefoot.toml.*{words}"):
+        read(toml, "serve")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_file_is_read_as_windows_saves_it_or_is_refused(tmp_path, encoding):
     (file := tmp_path / "own.toml").write_bytes('model = "modèle"\r\n'.encode(encoding))

@@ -35,6 +35,13 @@ _SETTINGS: dict[str, type] = {
     **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency"), int),
     **dict.fromkeys(("shadow", "open"), bool),
 }
+_WRITTEN: dict[type, tuple[Any, str]] = {
+    str: (str | int | float, "a string"),
+    int: (int | str, "a whole number"),
+    float: (float | str, "a number"),
+    bool: (bool, "true or false"),
+}
+"""How a file may write each type, with quotes or without, and what an error calls it."""
 
 
 class _Setting(click.Option):
@@ -138,18 +145,19 @@ def _nearby(file: Path) -> bool:
 
 
 def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where: str) -> dict[str, Any]:
+    import msgspec  # not at the top, since `replay` starts without it
+
     checked: dict[str, Any] = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")
         if name not in allowed:
             raise SurefootError(f"{where}: there is no setting {key!r}; there are {', '.join(allowed)}.")
-        kind, values = _SETTINGS[name], value if name in _LISTS and isinstance(value, list) else [value]
+        kind = _SETTINGS[name]
+        written, wanted = _WRITTEN[kind]
+        values = value if name in _LISTS and isinstance(value, list) else [value]
         try:
-            if any(isinstance(each, list | dict) or isinstance(each, bool) != (kind is bool) for each in values):
-                raise ValueError(value)
-            values = [each if kind is bool else kind(str(each)) for each in values]
+            values = [kind(msgspec.convert(msgspec.to_builtins(each), written)) for each in values]
         except ValueError as error:
-            wanted = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}[kind]
             raise SurefootError(f"{where}: {key} must be {wanted}, not {value!r}.") from error
         checked[name] = values if name in _LISTS else values[0]
         if name in _FILES:
