@@ -1,6 +1,7 @@
 """The commands, as separate processes."""
 
 import json
+import re
 import signal
 import sys
 
@@ -10,6 +11,22 @@ from processes import start, surefoot
 from scripted import Scripted
 
 from surefoot import Pool
+
+
+async def test_help_starts_with_the_commands_that_most_people_need():
+    _, out, _ = await surefoot("--help")
+    sections = [(part.split(":")[0], re.findall(r"^  (\w+)  +\w", part, re.M)) for part in out.split("\n\n")[-3:]]
+    assert sections == [
+        ("Start here", ["serve", "solve", "replay", "doctor"]),
+        ("Measure and learn", ["eval", "report", "grade", "learn"]),
+        ("The paper's pipeline", ["collect", "annotate", "pool", "detector", "analyze", "agree", "reproduce"]),
+    ]
+
+
+async def test_a_command_starts_without_the_others(tmp_path):
+    _, _, err = await surefoot("replay", cwd=tmp_path, PYTHONVERBOSE="1")
+    loaded = set(re.findall(r"^import '([\w.]+)'", err, re.M))
+    assert "surefoot.cli.replay" in loaded and not loaded & {"surefoot.cli.serve", "aiohttp", "msgspec", "matplotlib"}
 
 
 async def test_replay_shows_the_bundled_traces():

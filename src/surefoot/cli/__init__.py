@@ -11,20 +11,28 @@ from surefoot import __version__
 from surefoot.cli.shared.terminal import complain
 from surefoot.errors import SurefootError
 
-COMMANDS = (
-    *("solve", "serve", "replay", "doctor"),
-    *("learn", "collect", "annotate", "pool", "detector", "analyze", "agree"),
-    *("eval", "grade", "report", "reproduce"),
-)
+SECTIONS = {
+    "Start here": ("serve", "solve", "replay", "doctor"),
+    "Measure and learn": ("eval", "report", "grade", "learn"),
+    "The paper's pipeline": ("collect", "annotate", "pool", "detector", "analyze", "agree", "reproduce"),
+}
+COMMANDS = [name for names in SECTIONS.values() for name in names]
 INTERRUPTED = 130
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
         return import_module(f"surefoot.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for heading, names in SECTIONS.items():
+            summaries = (self.get_command(ctx, name).get_short_help_str(formatter.width) for name in names)
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), text) for name, text in zip(names, summaries, strict=True)])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
