@@ -1,8 +1,10 @@
 """The shipped detector and pool, through the public API."""
 
+import ast
 import json
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -161,3 +163,10 @@ def test_the_public_names_exist_and_load_lazily():
         "assert not {'aiohttp', 'torch', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_each_public_name_is_the_one_that_type_checkers_see():
+    tree = ast.parse(Path(surefoot.__file__).read_text("utf-8"))
+    imports = next(node for node in tree.body if isinstance(node, ast.If)).body
+    seen = {each.name: getattr(import_module(line.module), each.name) for line in imports for each in line.names}
+    assert seen == {name: getattr(surefoot, name) for name in surefoot.__all__}

@@ -34,36 +34,18 @@ __all__ = [
     "asolve", "connect", "replay", "solve",
 ]  # fmt: skip
 
-_HOMES = {
-    "control.events": (
-        "Candidate",
-        "Decision",
-        "Event",
-        "Failure",
-        "Neighbour",
-        "Outcome",
-        "Question",
-        "Steer",
-        "Text",
-        "TrialAnswer",
-    ),
-    "engines": ("connect",),
-    "engines.base": ("Engine", "Sampling"),
-    "errors": ("EngineError", "SurefootError"),
-    "experience.pool": ("Pool",),
-    "experience.units": ("Unit",),
-    "presets": ("Controller",),
-    "run.replay": ("replay",),
-    "run.reply": ("Ledger", "Reply"),
-    "run.solve": ("asolve", "solve"),
-}
+# The modules above, lightest first: a name is looked for in each in turn, so asking for one imports none that follow it.
+_MODULES = (
+    *("errors", "control.events", "experience.units", "experience.pool", "presets", "run.replay"),
+    *("engines.base", "engines", "run.reply", "run.solve"),
+)
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return globals().setdefault(name, getattr(import_module(f"surefoot.{home}"), name))
-    raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+    modules = (import_module(f"surefoot.{module}") for module in _MODULES)
+    return globals().setdefault(name, next(getattr(module, name) for module in modules if hasattr(module, name)))
 
 
 def __dir__() -> list[str]:
