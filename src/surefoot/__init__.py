@@ -34,7 +34,7 @@ __all__ = [
     "asolve", "connect", "replay", "solve",
 ]  # fmt: skip
 
-# The modules above, lightest first: a name is looked for in each in turn, so asking for one imports none that follow it.
+# The modules above, lightest first: a name is looked for in each in turn, and those that follow stay unloaded.
 _MODULES = (
     *("errors", "control.events", "experience.units", "experience.pool", "presets", "run.replay"),
     *("engines.base", "engines", "run.reply", "run.solve"),

@@ -30,7 +30,7 @@ class _Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, COMMANDS))
         for heading, names in SECTIONS.items():
-            summaries = (self.get_command(ctx, name).get_short_help_str(formatter.width) for name in names)
+            summaries = (self.get_command(ctx, name).get_short_help_str(200) for name in names)
             with formatter.section(heading):
                 formatter.write_dl([(name.ljust(width), text) for name, text in zip(names, summaries, strict=True)])
 

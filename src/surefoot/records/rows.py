@@ -77,7 +77,7 @@ def open_text(path: Path, name: str) -> Iterator[TextIO]:
                 raw = io.BufferedReader(raw)
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 raw = stack.enter_context(gzip.open(raw))
-            # Line endings stay, since offsets index the text as given. A bad byte is escaped, so that its line is named.
+            # Line endings stay, since offsets index the text as given. A bad byte is escaped, to name its line.
             text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape", newline="")
             stack.callback(text.detach)
             yield text
