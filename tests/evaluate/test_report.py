@@ -4,6 +4,9 @@ import asyncio
 import csv
 import io
 import json
+import os
+import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -16,7 +19,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 from toy import CHECKING, Toy, first, problems, run, stored
 
-from surefoot.report import statistics, traces
+from surefoot.report import plots, statistics, traces
 from surefoot.report.page import as_html
 from surefoot.report.scores import Score, score
 from surefoot.report.summary import Summary
@@ -172,20 +175,34 @@ def test_the_page_stands_alone_and_model_text_stays_text(page, out):
     assert page.find_element(By.ID, "sides").value_of_css_property("display") == "grid"
 
 
-def test_the_plot_puts_each_method_in_its_place_with_a_label_of_its_own(page):
-    plot = page.find_element(By.TAG_NAME, "svg")
+def test_the_plot_puts_each_method_in_its_place_with_a_look_and_a_label_of_its_own(page):
+    plot = page.find_element(By.CSS_SELECTOR, 'svg[aria-label="Accuracy against tokens"]')
     points = {
-        each.get_attribute("textContent").split(": ")[0]: each for each in plot.find_elements(By.CLASS_NAME, "point")
+        each.get_attribute("textContent").strip().split(": ")[0]: each.find_element(By.TAG_NAME, "use")
+        for each in plot.find_elements(By.CSS_SELECTOR, "[id^=point-]")
     }
-    base, default = (points[name].find_element(By.TAG_NAME, "circle").rect for name in ("base", "default"))
+    base, default = points["base"].rect, points["default"].rect
     assert len(points) == 7 and default["x"] < base["x"] and default["y"] > base["y"]
-    boxes = [each.rect for each in plot.find_elements(By.CLASS_NAME, "label")]
-    for n, a in enumerate(boxes):
-        assert not any(
-            abs(a["y"] - b["y"]) < 10 and a["x"] < b["x"] + b["width"] and b["x"] < a["x"] + a["width"]
-            for b in boxes[:n]
-        )
-    assert len(boxes) == 7 and len(texts(page, "svg")) == 3
+    assert len({each.value_of_css_property("stroke") for each in points.values()}) == 7
+    assert texts(plot, "[id^=legend] text") == list(points) and len(texts(page, "svg")) == 3
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_plot_takes_any_name_as_text_and_is_the_same_each_time(out):
+    summary, names = Summary.of(out), ["_own:Policy", "$\\nosuch{$ 思", HOSTILE, "a\x1bb"]
+    summary.methods.update(dict.fromkeys(names, summary.methods["default"]))
+    svg = plots.trade_off(summary)
+    shown = [each.text for each in ElementTree.fromstring(svg).findall(".//{*}text")]
+    assert shown[-4:] == [*names[:3], "a b"] and svg == plots.trade_off(summary)
+
+
+async def test_without_matplotlib_there_are_still_the_tables(out, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['matplotlib'] = None")
+    bare = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    assert "| default |" in (await surefoot("report", out, "--format", "markdown", **bare))[1]
+    for flags, status in (((), 0), (("--format", "html"), 1)):
+        code, _, err = await surefoot("report", out, *flags, **bare)
+        assert code == status and "needs the 'eval' extra" in err
 
 
 def test_the_viewer_filters_flips_and_explains_a_decision(page, out):

@@ -14,7 +14,7 @@ from surefoot.cli.shared.terminal import notify, show
 from surefoot.records.outputs import Derived, marked
 from surefoot.records.runs import Folder
 from surefoot.report import tables
-from surefoot.report.page import as_html
+from surefoot.report.page import NEEDS, as_html
 from surefoot.report.summary import Summary
 
 
@@ -83,7 +83,7 @@ def print_table(table: tables.Table) -> None:
 
 def reports_in(folder: Path, overwrite: bool) -> Derived:
     """Refused if one of them would replace a file of the user's."""
-    forms = [form for form in _FORMS.values() if form.make is not as_html or find_spec("jinja2")]
+    forms = [form for form in _FORMS.values() if form.make is not as_html or all(map(find_spec, NEEDS))]
     reports = Derived(folder, {form.file: marked(form.mark, Folder(folder).manifest_file) for form in forms}, overwrite)
     reports.check()
     return reports

@@ -8,9 +8,10 @@ import msgspec
 
 from surefoot.errors import require_extra
 from surefoot.records.runs import BASE
-from surefoot.report import plots, tables, traces
+from surefoot.report import tables, traces
 from surefoot.report.summary import Summary
 
+NEEDS = ("jinja2", "matplotlib")
 _ASSETS = Path(__file__).with_name("assets")
 
 
@@ -26,6 +27,9 @@ def render(template: Path, **values: object) -> str:
 
 
 def as_html(summary: Summary) -> str:
+    require_extra("The HTML report", "eval", *NEEDS)
+    from surefoot.report import plots
+
     shown, total = traces.samples(summary)
     methods = [name for name in summary.methods if name != BASE]
     data = msgspec.json.encode({"methods": methods, "samples": list(map(msgspec.Raw, shown))}).decode()
