@@ -17,6 +17,7 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
+from gguf.utility import SafetensorsLocal
 from parts import QUESTION, RECHECK, SOLUTION
 
 from surefoot.control.policies import CLOSING
@@ -50,11 +51,12 @@ def widened(folder, width):
     """A copy whose layers are padded with zeros, which change nothing but its speed: it could finish before any cut."""
     config = json.loads((FOLDER / "config.json").read_text())
     header, data = {}, bytearray()
-    for tensor in convert._list_tensors(FOLDER / "model.safetensors"):
-        wide = [".mlp." in tensor.name and size == config["intermediate_size"] for size in tensor.shape]
-        values = np.pad(tensor.read(), [(0, (width - config["intermediate_size"]) * pad) for pad in wide])
+    for name, tensor in SafetensorsLocal(FOLDER / "model.safetensors").tensors.items():
+        wide = [".mlp." in name and size == config["intermediate_size"] for size in tensor.shape]
+        stored = tensor.mmap_bytes().view(f"u{tensor.data_range.size // np.prod(tensor.shape)}").reshape(tensor.shape)
+        values = np.pad(stored, [(0, (width - config["intermediate_size"]) * pad) for pad in wide])
         offsets = [len(data), len(data) + values.nbytes]
-        header[tensor.name] = {"dtype": tensor.dtype, "shape": values.shape, "data_offsets": offsets}
+        header[name] = {"dtype": tensor.dtype, "shape": values.shape, "data_offsets": offsets}
         data += values.tobytes()
     shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
     head = json.dumps(header).encode()
