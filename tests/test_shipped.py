@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, THOUGHT, actions, feed_all, only, text_of, until_steer
 
 import surefoot
-from surefoot import Candidate, Controller, Decision, SurefootError, replay
+from surefoot import Candidate, Controller, Decision, Pool, SurefootError, replay
+from surefoot.detect.detector import StackedDetector
 from surefoot.presets import DATA, SIGNAL
 from surefoot.records.traces import read_traces
 
@@ -170,3 +172,13 @@ def test_each_public_name_is_the_one_that_type_checkers_see():
     imports = next(node for node in tree.body if isinstance(node, ast.If)).body
     seen = {each.name: getattr(import_module(line.module), each.name) for line in imports for each in line.names}
     assert seen == {name: getattr(surefoot, name) for name in surefoot.__all__}
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Pool, "maths-2.pool"), (StackedDetector, "maths-1.detector")])
+def test_a_saved_file_has_the_keys_of_the_shipped_one(kind, name, tmp_path):
+    def keys(path):
+        with ZipFile(path) as archive:
+            return archive.namelist(), list(json.loads(archive.read("header.json")))
+
+    kind.load(DATA / name).save(tmp_path / name)
+    assert keys(tmp_path / name) == keys(DATA / name)

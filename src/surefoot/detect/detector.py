@@ -92,10 +92,10 @@ class StackedDetector:
         return self.encoder is not None and (self.encoder.weight is None or cues[_ONSET] > FLOOR)
 
     def save(self, path: Path) -> None:
-        arrays = {f"cues.{name}": array for name, array in vars(self.cues).items()}
+        arrays = {"cues.weights": self.cues.weights, "cues.step": self.cues.step, "cues.bias": self.cues.bias}
         numbers = {}
         for name, head in self.heads.items():
-            arrays |= {f"{name}.{layer}": getattr(head, layer) for layer in ("inner", "inner_bias", "outer")}
+            arrays |= {f"{name}.inner": head.inner, f"{name}.inner_bias": head.inner_bias, f"{name}.outer": head.outer}
             numbers[name] = {"bias": head.bias, "threshold": head.threshold}
         header: dict[str, Any] = {"features": features.NAME, "heads": numbers, "credit": self.credit}
         if self.encoder:

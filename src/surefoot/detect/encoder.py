@@ -73,7 +73,7 @@ class Encoder:
 
     def pack(self) -> tuple[dict[str, Any], Arrays]:
         config = {name: value for name, value in self.network.config.to_dict().items() if not name.startswith("_")}
-        header = {name: getattr(self, name) for name in ("context", "weight", "threshold")}
+        header = {"context": self.context, "weight": self.weight, "threshold": self.threshold}
         weights = {_PREFIX + name: value.cpu().half().numpy() for name, value in self.network.state_dict().items()}
         return header | {"config": config, "tokenizer": json.loads(self.tokenizer.to_str())}, weights
 

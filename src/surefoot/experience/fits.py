@@ -31,20 +31,26 @@ class Fits:
         return Risks.of(self._table, self.marked.held_out)
 
     def pack(self) -> Arrays:
-        fits = {"marked": self.marked, "familiarity": self.familiarity}
-        return {f"{name}.{part}": array for name, fit in fits.items() for part, array in vars(fit).items()}
+        regression, familiarity = self.marked, self.familiarity
+        return {
+            "marked.idf": regression.idf,
+            "marked.coefficients": regression.coefficients,
+            "marked.rest": regression.rest,
+            "marked.held_out": regression.held_out,
+            "familiarity.problems": familiarity.problems,
+            "familiarity.floors": familiarity.floors,
+        }
 
     @classmethod
     def unpack(cls, table: Table, cache: Any, arrays: Arrays) -> "Fits":
         fits, width = cls(table), len(table.vocabulary)
-
-        def stored(name: str) -> Arrays:
-            return {key.partition(".")[2]: array for key, array in arrays.items() if key.startswith(f"{name}.")}
-
         if cache in _READABLE:
-            fits.marked = marked = Necessity(**stored("marked"))
-            fits.familiarity = familiarity = Familiarity(**stored("familiarity"))
-            require(marked.idf.shape == marked.coefficients.shape == (len(FIELDS), width))
-            require(marked.rest.shape == (5,) and marked.held_out.shape == (len(table),))
-            require(familiarity.problems.shape == (width,) and familiarity.floors.shape == (2,))
+            idf, coefficients = arrays["marked.idf"], arrays["marked.coefficients"]
+            rest, held_out = arrays["marked.rest"], arrays["marked.held_out"]
+            problems, floors = arrays["familiarity.problems"], arrays["familiarity.floors"]
+            require(idf.shape == coefficients.shape == (len(FIELDS), width))
+            require(rest.shape == (5,) and held_out.shape == (len(table),))
+            require(problems.shape == (width,) and floors.shape == (2,))
+            fits.marked = Necessity(idf, coefficients, rest, held_out)
+            fits.familiarity = Familiarity(problems, floors)
         return fits

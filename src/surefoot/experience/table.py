@@ -22,7 +22,8 @@ PRIOR = 0.7
 SERVED = "text signs, while serving"
 """The labeller of the units that a proxy has learned."""
 FIELDS = ("onset", "before", "after", "phrases", "tail", "marks")
-_LISTED = ("window", "ids", "models", "labellers", "texts")  # stored in the header
+# Keys of a pool's file, in its header and among its arrays. They are also the names of a table's fields.
+_LISTED = ("window", "ids", "models", "labellers", "texts")
 _COLUMNS = ("necessary", "chance", "partial", "situation", "problem", "vocabulary")
 
 
@@ -147,7 +148,7 @@ class Table:
         header = {name: getattr(self, name) for name in _LISTED}
         arrays = {name: getattr(self, name) for name in _COLUMNS}
         for field, bags in self.bags.items():
-            arrays |= {f"{field}.{name}": column for name, column in vars(bags).items()}
+            arrays |= {f"{field}.lengths": bags.lengths, f"{field}.terms": bags.terms, f"{field}.counts": bags.counts}
         return header, arrays
 
     @classmethod
@@ -168,7 +169,9 @@ class Table:
         require(table.necessary.shape == table.chance.shape == (size,) and (table.chance > 0).all())
         require(table.situation.shape == (size, 4) and table.problem.shape == (size, FINGERPRINT_SIZE))
         for bags in table.bags.values():
-            require(all(column.dtype.kind == "u" and column.ndim == 1 for column in vars(bags).values()))
+            require(
+                all(column.dtype.kind == "u" and column.ndim == 1 for column in (bags.lengths, bags.terms, bags.counts))
+            )
             require(len(bags.lengths) == size and bags.lengths.sum() == len(bags.terms) == len(bags.counts))
             require(bags.terms.max(initial=0) < len(table.vocabulary))
         return table
