@@ -322,7 +322,7 @@ def test_nor_does_the_regression_learn_from_them():
     bags = whole.table.bags["phrases"]
     theirs = np.isin(bags.units(), rest.hidden)
     only_theirs = np.setdiff1d(bags.terms[theirs], bags.terms[~theirs])
-    knowing, unknowing = (each.fits.marked.coefficients[0, only_theirs] for each in (whole, rest))
+    knowing, unknowing = (each.fits.regression.coefficients[0, only_theirs] for each in (whole, rest))
     assert len(only_theirs) and knowing.all() and not unknowing.any()
     assert whole.hidden is None and Holdout(pool).without("Something else entirely", refit=True) == (pool, 0)
 

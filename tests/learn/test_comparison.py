@@ -35,7 +35,7 @@ def test_the_present_pool_is_asked_as_it_would_be_in_use():
     steering, asked = Steering.of(), [*units(10, 10), replace(units(1, 0, 1)[0], before="No, wait. Wait, wrong!")]
     expected = [Regression(steering.pool).estimate(unit).p_unnecessary for unit in asked]
     known = experience_of(steering.pool)
-    assert known.fits.marked.of_units(known.table, Table.of(asked, 300, False)) == pytest.approx(expected, abs=1e-5)
+    assert known.fits.regression.of_units(known.table, Table.of(asked, 300, False)) == pytest.approx(expected, abs=1e-5)
     assert np.std(expected) > 0.01
 
 

@@ -20,7 +20,7 @@ from surefoot.experience.pool import experience_of
 from surefoot.experience.table import SERVED, Table
 from surefoot.learn import online
 from surefoot.learn.train.comparison import PoolComparison
-from surefoot.records.lessons import Lessons
+from surefoot.records.lessons import LearnFolder
 from surefoot.records.rows import Row
 
 EARLY = "We need x, where 3 * x + 4 = 25. Then 3 * x = 22, so x = 22 / 3.\n\nWait, that can't be right."
@@ -184,7 +184,7 @@ async def test_the_users_files_stay_and_the_replies_of_the_first_release_are_lea
 @pytest.mark.parametrize("telling", [True, False])
 def test_units_wait_until_their_pool_beats_the_present_one(telling, tmp_path, monkeypatch):
     Pool.build(worded(100, 0, telling=False), keep_text=False).save(tmp_path / "first.pool")
-    lessons, files = Lessons(tmp_path), {"pool": str(tmp_path / "first.pool")}
+    lessons, files = LearnFolder(tmp_path), {"pool": str(tmp_path / "first.pool")}
     monkeypatch.setattr(online, "units_in", lambda reply, _: [replace(reply.fields["unit"], labeller=SERVED)])
     replies = [Row("", 0, {"files": files, "unit": unit}) for unit in worded(120, 1, telling)]
     few, more = (online.learn(lessons, "toy", each) for each in (replies[:20], replies[20:22]))
@@ -219,7 +219,7 @@ async def test_replies_stop_piling_up_if_nothing_takes_them(seed, monkeypatch):
 
 
 def test_a_models_name_stays_inside_the_folder(tmp_path):
-    files = {Lessons(tmp_path).pool(name) for name in ("../../x", "/m/X.gguf", "/m/x.gguf", "", "é" * 500)}
+    files = {LearnFolder(tmp_path).pool(name) for name in ("../../x", "/m/X.gguf", "/m/x.gguf", "", "é" * 500)}
     assert len({file.name.lower() for file in files}) == 5 and {file.parent for file in files} == {tmp_path}
 
 

@@ -14,7 +14,7 @@ from surefoot.learn.labels.agreement import UNITS, Agreement, blind_sheet, label
 from surefoot.learn.sources.corpus import stream_corpus
 from surefoot.records import atomic
 from surefoot.records.outputs import claimed, require_free
-from surefoot.report.tables import Table
+from surefoot.report.tables import ReportTable
 
 _SOURCE = click.Path(path_type=Path, readable=False)
 
@@ -90,4 +90,4 @@ def _print(found: Agreement, first: Path, second: Path) -> None:
     caption = f"Rows are A, {first}, and columns are B, {second}."
     if found.only_first or found.only_second:
         caption += f" Left out are {found.only_first:,} that only A has, and {found.only_second:,} that only B has."
-    print_table(Table("", caption, ["", *found.confusion, "All of A"], rows, 1))
+    print_table(ReportTable("", caption, ["", *found.confusion, "All of A"], rows, 1))

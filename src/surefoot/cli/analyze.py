@@ -16,7 +16,7 @@ from surefoot.learn.analysis import figures
 from surefoot.learn.analysis.analysis import Analysis, analyse
 from surefoot.learn.sources.corpus import MANIFEST, manifest_of, stream_corpora
 from surefoot.records import atomic
-from surefoot.records.outputs import Derived, claimed, marked, require_free
+from surefoot.records.outputs import GeneratedFiles, claimed, marked, require_free
 from surefoot.report.tables import markdown_of
 
 PAGE = "analysis.html"
@@ -49,7 +49,7 @@ def command(
         raise click.UsageError("--feature is for the page, so give --html.")
     own = None
     if page and usual and atomic.target_of(page) == atomic.target_of(usual):
-        own = Derived(usual.parent, {PAGE: marked(_MARK, usual.with_name(MANIFEST))}, overwrite)
+        own = GeneratedFiles(usual.parent, {PAGE: marked(_MARK, usual.with_name(MANIFEST))}, overwrite)
     with claimed(page, outputs.files_of(folders), overwrite or own is not None) if page else nullcontext():
         if own:
             own.check()

@@ -29,7 +29,7 @@ from surefoot.learn.train.health import health, shortcomings
 from surefoot.learn.train.pools import SHIPPED, MergedUnits, merge_units, pool_file
 from surefoot.presets import Steering
 from surefoot.records.locks import locked_file
-from surefoot.records.outputs import Derived, require_apart
+from surefoot.records.outputs import GeneratedFiles, require_apart
 
 POOL = "experience.pool"
 
@@ -54,7 +54,7 @@ def command(ctx: click.Context, /, out: Path, alone: bool, overwrite: bool, **gi
     Steering.of(detector=given["detector"])  # so that a bad file shows before any work is done
     read = [*(each.path for each in plan.problems), *(Path(each).expanduser() for each in [given["detector"]] if each)]
     require_apart([out / POOL, *outputs.files_of([out])], read)
-    derived = Derived(out, {POOL: partial(_is_made_from, out)}, overwrite)
+    derived = GeneratedFiles(out, {POOL: partial(_is_made_from, out)}, overwrite)
     derived.check()
     if judge:
         resumable(check_judge(judge))

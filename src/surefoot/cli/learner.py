@@ -13,7 +13,7 @@ from pathlib import Path
 
 from surefoot.errors import SurefootError
 from surefoot.evaluate.store import locked
-from surefoot.records.lessons import Lessons, drop, lessons_in
+from surefoot.records.lessons import LearnFolder, drop, lessons_in
 from surefoot.records.rows import Row
 from surefoot.serve.journal import log
 
@@ -26,7 +26,7 @@ _SETTLE_SECONDS = 1.0  # for a worker that had the file open as it was renamed
 
 
 @contextmanager
-def learning(lessons: Lessons) -> Iterator[None]:
+def learning(lessons: LearnFolder) -> Iterator[None]:
     with locked(lessons.path, "proxy"):
         process = multiprocessing.get_context("spawn").Process(target=_keep_learning, args=(lessons,), daemon=True)
         process.start()
@@ -37,7 +37,7 @@ def learning(lessons: Lessons) -> Iterator[None]:
             process.join()
 
 
-def _keep_learning(lessons: Lessons) -> None:
+def _keep_learning(lessons: LearnFolder) -> None:
     for name in ("SIGINT", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
@@ -52,7 +52,7 @@ def _keep_learning(lessons: Lessons) -> None:
         pause = max(PAUSE, _REST * (time.monotonic() - started))
 
 
-def learn_round(lessons: Lessons) -> None:
+def learn_round(lessons: LearnFolder) -> None:
     """A reply is removed only once its units are stored, so those of a model that fails wait for the next round."""
     from surefoot.learn.online import learn
 

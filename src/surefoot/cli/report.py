@@ -11,7 +11,7 @@ import click
 
 from surefoot.cli.shared import outputs
 from surefoot.cli.shared.terminal import notify, show
-from surefoot.records.outputs import Derived, marked
+from surefoot.records.outputs import GeneratedFiles, marked
 from surefoot.records.runs import Folder
 from surefoot.report import tables
 from surefoot.report.page import NEEDS, as_html
@@ -73,7 +73,7 @@ def print_summary(summary: Summary) -> None:
         show(note)
 
 
-def print_table(table: tables.Table) -> None:
+def print_table(table: tables.ReportTable) -> None:
     header, *rows = tables.as_text(table)
     show(f"\n{header}", bold=True)
     for row in rows:
@@ -81,15 +81,17 @@ def print_table(table: tables.Table) -> None:
     show(textwrap.fill(table.caption, 110), dim=True)
 
 
-def reports_in(folder: Path, overwrite: bool) -> Derived:
+def reports_in(folder: Path, overwrite: bool) -> GeneratedFiles:
     """Refused if one of them would replace a file of the user's."""
     forms = [form for form in _FORMS.values() if form.make is not as_html or all(map(find_spec, NEEDS))]
-    reports = Derived(folder, {form.file: marked(form.mark, Folder(folder).manifest_file) for form in forms}, overwrite)
+    reports = GeneratedFiles(
+        folder, {form.file: marked(form.mark, Folder(folder).manifest_file) for form in forms}, overwrite
+    )
     reports.check()
     return reports
 
 
-def write_files(summary: Summary, reports: Derived) -> None:
+def write_files(summary: Summary, reports: GeneratedFiles) -> None:
     reports.write({form.file: form.make(summary).encode() for form in _FORMS.values() if form.file in reports.files})
     if _FORMS["html"].file in reports.files:
         notify(f"Open {summary.folder.path / 'report.html'} for the plots and the traces.")

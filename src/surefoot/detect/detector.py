@@ -82,7 +82,7 @@ class StackedDetector:
             known = dict(zip(asked, self.encoder.chances(asked).tolist(), strict=True))
         return list(map(_Reader(self, known).read, sentences))
 
-    def asked(self, sentences: Sequence[Sentence]) -> list[tuple[Sentence, features.Question]]:
+    def asked(self, sentences: Sequence[Sentence]) -> list[tuple[Sentence, features.EncoderInput]]:
         """Those that the encoder is asked about."""
         assert self.encoder
         pairs = zip(sentences, features.questions(sentences, self.encoder.context), strict=True)
@@ -126,7 +126,7 @@ class StackedDetector:
 
 
 class _Reader:
-    def __init__(self, detector: StackedDetector, known: dict[features.Question, float]) -> None:
+    def __init__(self, detector: StackedDetector, known: dict[features.EncoderInput, float]) -> None:
         self._detector, self._known = detector, known
         self._cues, self._before = detector.cues, ""
         self._onset, self._answer = detector.heads["onset"], detector.heads["answered"]

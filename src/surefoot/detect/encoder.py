@@ -13,7 +13,7 @@ import transformers
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from surefoot.detect.features import Question
+from surefoot.detect.features import EncoderInput
 from surefoot.errors import SurefootError
 from surefoot.records.archive import Arrays, require
 
@@ -40,7 +40,7 @@ class Encoder:
         self.tokenizer.enable_truncation(_MOST_TOKENS, direction="left")
         self.tokenizer.encode_special_tokens = True  # a "</s>" in a thought is text
 
-    def encode(self, questions: Sequence[Question]) -> list[list[int]]:
+    def encode(self, questions: Sequence[EncoderInput]) -> list[list[int]]:
         if self.context:
             return [self.tokenizer.encode(_sound(before), _sound(text)).ids for before, text in questions]
         return [self.tokenizer.encode(_sound(text)).ids for _, text in questions]
@@ -53,7 +53,7 @@ class Encoder:
         with torch.autocast("cuda", torch.bfloat16, enabled=device.type == "cuda"):
             return self.network(input_ids=ids, attention_mask=mask.long()).logits.float()
 
-    def chances(self, questions: Sequence[Question]) -> NDArray[Any]:
+    def chances(self, questions: Sequence[EncoderInput]) -> NDArray[Any]:
         # One caller at a time, since each pass uses every core.
         with self._turn, torch.inference_mode():
             rows, chances = self.encode(questions), np.zeros(len(questions))

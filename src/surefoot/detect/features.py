@@ -15,7 +15,7 @@ NAME = "cues-1"
 CUES = ("onset", "rethink", "answer", "checking", "verdict", "onset_not_rethink", "after_answer")
 """What the first stage scores a sentence's wording for."""
 CONTEXT_SIZE = 6 * len(CUES) + 6
-Question = tuple[str, str]
+EncoderInput = tuple[str, str]
 """What an encoder reads: the text before a sentence, and the sentence."""
 
 _READ = 400  # characters of a sentence
@@ -37,14 +37,14 @@ def normalise(sentence: Sentence) -> bytes:
     return sentence.text[:_READ].lower().replace("’", "'").encode(errors="replace")
 
 
-def questions(sentences: Iterable[Sentence], context: int) -> Iterator[Question]:
+def questions(sentences: Iterable[Sentence], context: int) -> Iterator[EncoderInput]:
     before = ""
     for sentence in sentences:
         question, before = question_for(sentence, before, context)
         yield question
 
 
-def question_for(sentence: Sentence, before: str, context: int) -> tuple[Question, str]:
+def question_for(sentence: Sentence, before: str, context: int) -> tuple[EncoderInput, str]:
     """And what the next sentence has before it."""
     if not context:
         return ("", sentence.text[:_READ]), ""

@@ -33,12 +33,12 @@ class Regression(Vote):
         """This takes a while if the pool has yet to be fitted."""
         super().__init__(pool)
         fits = self._experience.fits
-        self._necessity, self._familiarity = fits.marked, fits.familiarity
+        self._model, self._familiarity = fits.regression, fits.familiarity
 
     def estimate(self, recheck: Recheck) -> Estimate:
         table, window = self._experience.table, self._window(recheck)
         voted = self._vote(recheck, window)
         # The onset is left out of this test, since it sounds the same whatever the subject.
         doubt = self._familiarity.doubt(table, hashed(terms(recheck.before[: -table.window])) + window)
-        p = self._necessity.p_unnecessary(table, recheck, window)
+        p = self._model.p_unnecessary(table, recheck, window)
         return Estimate(p, voted.vote, voted.neighbours, voted.doubt or doubt)

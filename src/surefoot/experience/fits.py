@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from surefoot.experience.familiarity import Familiarity
-from surefoot.experience.necessity import FIELDS, Necessity
+from surefoot.experience.necessity import FIELDS, LogisticModel
 from surefoot.experience.risk import Risks
 from surefoot.experience.table import Table
 from surefoot.records.archive import Arrays, require
@@ -19,8 +19,8 @@ class Fits:
         self._table = table
 
     @cached_property
-    def marked(self) -> Necessity:
-        return Necessity.fit(self._table)
+    def regression(self) -> LogisticModel:
+        return LogisticModel.fit(self._table)
 
     @cached_property
     def familiarity(self) -> Familiarity:
@@ -28,10 +28,10 @@ class Fits:
 
     @cached_property
     def risks(self) -> Risks:
-        return Risks.of(self._table, self.marked.held_out)
+        return Risks.of(self._table, self.regression.held_out)
 
     def pack(self) -> Arrays:
-        regression, familiarity = self.marked, self.familiarity
+        regression, familiarity = self.regression, self.familiarity
         return {
             "marked.idf": regression.idf,
             "marked.coefficients": regression.coefficients,
@@ -51,6 +51,6 @@ class Fits:
             require(idf.shape == coefficients.shape == (len(FIELDS), width))
             require(rest.shape == (5,) and held_out.shape == (len(table),))
             require(problems.shape == (width,) and floors.shape == (2,))
-            fits.marked = Necessity(idf, coefficients, rest, held_out)
+            fits.regression = LogisticModel(idf, coefficients, rest, held_out)
             fits.familiarity = Familiarity(problems, floors)
         return fits

@@ -24,7 +24,7 @@ _PRIOR_LOGIT = math.log(PRIOR / (1 - PRIOR))
 
 
 @dataclass(frozen=True)
-class Necessity:
+class LogisticModel:
     idf: NDArray[Any]
     """A row for each field, a column for each term of the vocabulary. 0 for a term too rare to learn from."""
     coefficients: NDArray[Any]
@@ -63,7 +63,7 @@ class Necessity:
         return np.asarray(logistic.sigmoid(logits))
 
     @classmethod
-    def fit(cls, table: Table) -> "Necessity":
+    def fit(cls, table: Table) -> "LogisticModel":
         matrix, used, idf = _design(table)
         labels, weights = ~table.necessary, table.weights
 

@@ -21,7 +21,7 @@ from surefoot.learn.sources.imports import rollout_of
 from surefoot.learn.train.comparison import compare_pools
 from surefoot.presets import Steering
 from surefoot.records import archive
-from surefoot.records.lessons import Lessons
+from surefoot.records.lessons import LearnFolder
 from surefoot.records.locks import locked_file
 from surefoot.records.rows import Row
 from surefoot.records.served import located
@@ -76,7 +76,7 @@ def _newest(table: Table) -> Table:
     return combine.trimmed(table.only(~learned | (newer <= MOST_UNITS)))
 
 
-def learn(lessons: Lessons, model: str, replies: list[Row]) -> dict[str, Any]:
+def learn(lessons: LearnFolder, model: str, replies: list[Row]) -> dict[str, Any]:
     """Take the units of one model's replies. They wait, as hashes, until they make a pool that beats the present one.
 
     Doing so twice adds nothing more. Returns fields for the log.

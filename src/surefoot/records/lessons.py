@@ -21,7 +21,7 @@ _RECORD = b'{"format":"surefoot.record"'
 
 
 @dataclass(frozen=True)
-class Lessons:
+class LearnFolder:
     path: Path
 
     @property

@@ -42,7 +42,7 @@ def claimed(path: Path, inputs: Iterable[Path], overwrite: bool) -> Iterator[Non
 
 
 @dataclass(frozen=True)
-class Derived:
+class GeneratedFiles:
     """Files that surefoot makes from what a folder holds. It makes them again, unless someone has changed them."""
 
     folder: Path

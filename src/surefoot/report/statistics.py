@@ -48,7 +48,7 @@ class Paired:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
+class MethodStats:
     """Means over rollouts, but for the counts."""
 
     n: int
@@ -73,13 +73,13 @@ class Figures:
     against_base: Paired | None
 
 
-def figures(scores: Sequence[Score], base: Mapping[tuple[str, str, int], Score] | None) -> Figures:
+def figures(scores: Sequence[Score], base: Mapping[tuple[str, str, int], Score] | None) -> MethodStats:
     def total(name: str) -> Any:
         return sum(getattr(score, name) for score in scores)
 
     n, verdicts = len(scores), [score.verdict for score in scores]
     pairs = [(base[score.key], score) for score in scores if score.key in base] if base else []
-    return Figures(
+    return MethodStats(
         n=n,
         accuracy=total("right") / n,
         problems=len({score.key[:2] for score in scores}),

@@ -8,7 +8,7 @@ from typing import Any
 from surefoot.errors import SurefootError
 from surefoot.records.runs import BASE, Folder, Manifest
 from surefoot.report.scores import Score, score
-from surefoot.report.statistics import FEWEST, Figures, figures
+from surefoot.report.statistics import FEWEST, MethodStats, figures
 
 VERSION = 1
 
@@ -18,9 +18,9 @@ class Summary:
     folder: Folder
     manifest: Manifest
     scores: list[Score]
-    methods: dict[str, Figures]
+    methods: dict[str, MethodStats]
     """Over all benchmarks, weighted by rollouts as in the paper."""
-    benchmarks: dict[str, dict[str, Figures]]
+    benchmarks: dict[str, dict[str, MethodStats]]
     left_out: int
     missing: int
     notes: list[str]
@@ -60,7 +60,7 @@ class Summary:
         )
 
     def as_json(self) -> dict[str, Any]:
-        def spelled(methods: dict[str, Figures]) -> dict[str, Any]:
+        def spelled(methods: dict[str, MethodStats]) -> dict[str, Any]:
             return {name: asdict(each) for name, each in methods.items()}
 
         return {
@@ -75,7 +75,7 @@ class Summary:
         }
 
 
-def _by_method(scores: list[Score], manifest: Manifest) -> dict[str, Figures]:
+def _by_method(scores: list[Score], manifest: Manifest) -> dict[str, MethodStats]:
     grouped = defaultdict(list)
     for each in scores:
         grouped[each.method].append(each)
@@ -84,7 +84,7 @@ def _by_method(scores: list[Score], manifest: Manifest) -> dict[str, Figures]:
 
 
 def _notes(
-    scores: list[Score], methods: dict[str, Figures], left_out: dict[tuple[str, str], int], missing: int
+    scores: list[Score], methods: dict[str, MethodStats], left_out: dict[tuple[str, str], int], missing: int
 ) -> list[str]:
     notes = []
     if missing:
@@ -109,7 +109,7 @@ def _notes(
     return [*notes, f"Left out of retrieval: {units}, from {problems}."]
 
 
-def _rates(manifest: Manifest, methods: dict[str, Figures]) -> list[str]:
+def _rates(manifest: Manifest, methods: dict[str, MethodStats]) -> list[str]:
     notes = []
     for name, described in manifest.methods.items():
         if "measured_rate" in described:

@@ -8,13 +8,13 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from surefoot.report.scores import LOOP, NEAR, Score
-from surefoot.report.statistics import Figures, Interval, Paired
+from surefoot.report.statistics import Interval, MethodStats, Paired
 from surefoot.report.summary import Summary
 
 ALL = "all"
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     title: str
     caption: str
     header: list[str]
@@ -30,11 +30,11 @@ def _change(value: float, interval: Interval, unit: str) -> str:
     return signed(value) + unit + (f" ({signed(interval[0])} to {signed(interval[1])})" if interval else "")
 
 
-def _paired(cell: Callable[[Paired], str]) -> Callable[[Figures], str]:
+def _paired(cell: Callable[[Paired], str]) -> Callable[[MethodStats], str]:
     return lambda each: cell(each.against_base) if each.against_base else ""
 
 
-_TABLES: list[tuple[str, str, dict[str, Callable[[Figures], str]]]] = [
+_TABLES: list[tuple[str, str, dict[str, Callable[[MethodStats], str]]]] = [
     (
         "Accuracy and tokens",
         "Tokens are a rollout's mean, with injected, probe and discarded ones counted. Changes are against base on the "
@@ -77,13 +77,13 @@ _TABLES: list[tuple[str, str, dict[str, Callable[[Figures], str]]]] = [
 ]
 
 
-def _groups(summary: Summary) -> list[tuple[str, dict[str, Figures]]]:
+def _groups(summary: Summary) -> list[tuple[str, dict[str, MethodStats]]]:
     return [*summary.benchmarks.items(), *([(ALL, summary.methods)] if len(summary.benchmarks) > 1 else [])]
 
 
-def tables(summary: Summary) -> list[Table]:
+def tables(summary: Summary) -> list[ReportTable]:
     """The first has each benchmark, as the paper's Table 1 does. The others are over all of them."""
-    made: list[Table] = []
+    made: list[ReportTable] = []
     for title, caption, columns in _TABLES:
         labels = 2 if not made and len(summary.benchmarks) > 1 else 1
         rows = [
@@ -91,11 +91,11 @@ def tables(summary: Summary) -> list[Table]:
             for benchmark, methods in (_groups(summary) if labels == 2 else [(ALL, summary.methods)])
             for name, each in methods.items()
         ]
-        made.append(Table(title, caption, [*["Benchmark", "Method"][-labels:], *columns], rows, labels))
+        made.append(ReportTable(title, caption, [*["Benchmark", "Method"][-labels:], *columns], rows, labels))
     return made
 
 
-def as_text(table: Table) -> list[str]:
+def as_text(table: ReportTable) -> list[str]:
     rows = [table.header, *([" ".join(cell.split()) for cell in row] for row in table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
@@ -111,7 +111,7 @@ def as_markdown(summary: Summary) -> str:
     return markdown_of(summary.title, tables(summary), summary.notes)
 
 
-def markdown_of(title: str, made: list[Table], notes: list[str]) -> str:
+def markdown_of(title: str, made: list[ReportTable], notes: list[str]) -> str:
     def plain(text: str) -> str:
         printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in " ".join(text.split()))
         return re.sub(r"[\\|<>\[\]*_&]", r"\\\g<0>", printable)
@@ -125,7 +125,7 @@ def markdown_of(title: str, made: list[Table], notes: list[str]) -> str:
 
 
 def as_csv(summary: Summary) -> str:
-    own = [field.name for field in fields(Figures) if field.name != "against_base"]
+    own = [field.name for field in fields(MethodStats) if field.name != "against_base"]
     changes = [f"{what}_{part}" for what in ("accuracy", "tokens") for part in ("change", "low", "high")]
     rows: list[list[Any]] = [["benchmark", "method", *own, "pairs", "gained", "lost", *changes]]
     for benchmark, methods in _groups(summary):

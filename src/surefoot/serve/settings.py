@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot.engines.http import server_root
 from surefoot.errors import SurefootError
-from surefoot.records.lessons import Lessons
+from surefoot.records.lessons import LearnFolder
 from surefoot.serve.gate import Gate, is_loopback
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -72,8 +72,8 @@ class Settings:
         return Gate(self.own_key, self.host, self.allow_host, self.allow_origin)
 
     @property
-    def lessons(self) -> Lessons | None:
-        return Lessons(Path(self.learn).expanduser().absolute()) if self.learn else None
+    def lessons(self) -> LearnFolder | None:
+        return LearnFolder(Path(self.learn).expanduser().absolute()) if self.learn else None
 
     def _root(self, url: str) -> str:
         root = server_root(url)

@@ -7,7 +7,7 @@ from typing import Any
 from surefoot.errors import SurefootError
 from surefoot.learn.analysis.analysis import KINDS, Analysis, GroupStats
 from surefoot.report.page import render
-from surefoot.report.tables import Table, csv_of
+from surefoot.report.tables import ReportTable, csv_of
 
 VERSION = 1
 _TEMPLATE = Path(__file__).with_name("analysis.html")
@@ -21,8 +21,8 @@ def _groups(analysis: Analysis) -> list[GroupStats]:
     return [analysis.overall, *analysis.datasets * many_sets, *analysis.models * many_models, *both]
 
 
-def tables(analysis: Analysis) -> list[Table]:
-    def table(title: str, caption: str, counts: list[str], columns: dict[str, str]) -> Table:
+def tables(analysis: Analysis) -> list[ReportTable]:
+    def table(title: str, caption: str, counts: list[str], columns: dict[str, str]) -> ReportTable:
         rows = [
             [each.model, each.dataset]
             + [f"{getattr(each, name):,}" for name in counts]
@@ -30,7 +30,7 @@ def tables(analysis: Analysis) -> list[Table]:
             for each in _groups(analysis)
         ]
         header = ["Model", "Data set", *map(str.capitalize, counts), *columns.values()]
-        return Table(title, f"{caption} {_INTERVALS}", header, rows, 2)
+        return ReportTable(title, f"{caption} {_INTERVALS}", header, rows, 2)
 
     return [
         table(

@@ -2,7 +2,7 @@
 
 from surefoot.records.runs import BASE
 from surefoot.report.summary import Summary
-from surefoot.report.tables import ALL, Table
+from surefoot.report.tables import ALL, ReportTable
 
 METHODS = (BASE, "full-suppress", "paper")
 _Row = tuple[float, float, float, int, int, int]
@@ -37,7 +37,7 @@ TABLE_1: dict[str, dict[str, _Row]] = {
 _SLIPS = {"QwQ-32B": " Its lengths for aime24 repeat those of DeepSeek-R1-Distill-Qwen-7B, which looks like a slip."}
 
 
-def beside_the_paper(model: str, summary: Summary) -> Table:
+def beside_the_paper(model: str, summary: Summary) -> ReportTable:
     name = model.rpartition("/")[2]
     published, rows = dict(TABLE_1.get(name, {})), []
     if summary.benchmarks.keys() != published.keys() - {ALL}:
@@ -58,4 +58,4 @@ def beside_the_paper(model: str, summary: Summary) -> Table:
                 )
     header = ["Benchmark", "Method", "n", "Pass@1", "Published", "Tokens", "Published", "Change", "Published"]
     caption = "`paper` is EDS. Measured tokens include injected and discarded ones. The paper gives no intervals."
-    return Table(model, caption + _SLIPS.get(name, ""), header, rows, 2)
+    return ReportTable(model, caption + _SLIPS.get(name, ""), header, rows, 2)

@@ -38,7 +38,7 @@ def compare_pools(challenger: Pool, present: Pool) -> PoolComparison:
             f"there are {problems:,} new problems, {of_each[0]:,} with a necessary recheck and {of_each[1]:,} with an "
             f"unnecessary one, and it takes {FEWEST_PROBLEMS}, {FEWEST_OF_EACH} and {FEWEST_OF_EACH} to tell",
         )
-    estimated = experience.fits.marked.held_out[unseen], known.fits.marked.of_units(known.table, test)
+    estimated = experience.fits.regression.held_out[unseen], known.fits.regression.of_units(known.table, test)
     new, old = (auc_within_models(test, np.arange(len(test)), each) for each in estimated)
     errors = [np.bincount(test.groups, test.weights * (each - ~test.necessary) ** 2) for each in estimated]
     (gain,) = shares([(errors[1] - errors[0], np.bincount(test.groups, test.weights))])

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from surefoot.detect.encoder import FAMILIES, Encoder, on_device
-from surefoot.detect.features import Question
+from surefoot.detect.features import EncoderInput
 from surefoot.engines.inprocess.hub import fetch_checkpoint
 from surefoot.errors import SurefootError
 from surefoot.jobs.progress import Progress
@@ -47,7 +47,11 @@ def pretrained(recipe: Recipe, progress: Progress) -> Encoder:
 
 
 def fine_tune(
-    encoder: Encoder, examples: Sequence[tuple[Question, bool]], recipe: Recipe, checkpoint: Path, progress: Progress
+    encoder: Encoder,
+    examples: Sequence[tuple[EncoderInput, bool]],
+    recipe: Recipe,
+    checkpoint: Path,
+    progress: Progress,
 ) -> None:
     network, rows = encoder.network, encoder.encode([question for question, _ in examples])
     batches = _batches([len(row) for row in rows], recipe)

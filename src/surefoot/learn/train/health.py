@@ -58,7 +58,7 @@ def shortcomings(table: Table) -> list[str]:
 def health(pool: Pool) -> PoolHealth:
     experience = experience_of(pool)
     table, risks = experience.table, experience.fits.risks
-    regression = auc_within_models(table, np.arange(len(table)), experience.fits.marked.held_out)
+    regression = auc_within_models(table, np.arange(len(table)), experience.fits.regression.held_out)
     auc = {"regression": regression, "vote": _vote_auc(experience)}
     warnings = shortcomings(table)
     if not any(each.interval and each.interval[0] > 0.5 for each in auc.values()):

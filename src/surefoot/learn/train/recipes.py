@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from surefoot.detect.features import Question, questions
+from surefoot.detect.features import EncoderInput, questions
 from surefoot.errors import SurefootError
 from surefoot.learn.sources.corpus import LabelledTrace, Span
 from surefoot.learn.sources.store import digest
@@ -64,12 +64,12 @@ def starts(sentence: Sentence, spans: Sequence[Span] | None) -> bool:
     return any(sentence.start <= start < sentence.end for start, _ in spans or ())
 
 
-def paper_like(traces: Sequence[LabelledTrace], size: int, context: int, seed: int) -> list[tuple[Question, bool]]:
+def paper_like(traces: Sequence[LabelledTrace], size: int, context: int, seed: int) -> list[tuple[EncoderInput, bool]]:
     """A quarter onsets, and the negatives half hard and half easy. Fewer than `size`, if onsets run out.
 
     Hard ones are those that a judge's filter turned down, and after them those that merely sound like a recheck.
     """
-    onsets: list[Question] = []
+    onsets: list[EncoderInput] = []
     rejected, alike, others = onsets.copy(), onsets.copy(), onsets.copy()
     for trace in traces:
         sentences, spans = prose(trace), onsets_of(trace)
