@@ -14,8 +14,8 @@ from sklearn.linear_model import LogisticRegression
 from surefoot import Pool, SurefootError, Unit, replay
 from surefoot.control.protocols import Recheck
 from surefoot.detect.detector import StackedDetector
-from surefoot.experience import logistic
 from surefoot.experience.estimators import Regression, Vote
+from surefoot.experience.fitting import logistic
 from surefoot.experience.marks import marks
 from surefoot.experience.pool import experience_of
 from surefoot.experience.privacy import FEWEST_PROBLEMS

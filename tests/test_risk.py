@@ -12,7 +12,7 @@ from surefoot import Controller, Decision, Pool, SurefootError, Unit, replay
 from surefoot.control.policies import EndWhenSure
 from surefoot.control.protocols import Estimate
 from surefoot.control.request import Request
-from surefoot.experience.risk import Risks, problems_needed
+from surefoot.experience.fitting.calibration import Risks, problems_needed
 from surefoot.experience.table import Table
 from surefoot.presets import DATA, PRESETS, Steering, every_preset, granted
 from surefoot.run.replay import always_sure, shadow_events

@@ -15,8 +15,8 @@ from surefoot.control.request import Messages, Request
 from surefoot.detect.detector import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience.estimators import Regression, Vote
+from surefoot.experience.fitting.calibration import Risks, problems_needed
 from surefoot.experience.pool import Pool, experience_of
-from surefoot.experience.risk import Risks, problems_needed
 from surefoot.text.thinking import left_open
 
 DATA = Path(__file__).parent / "data"

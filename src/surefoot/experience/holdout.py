@@ -5,7 +5,7 @@ import copy
 import numpy as np
 
 from surefoot.errors import SurefootError
-from surefoot.experience.fits import Fits
+from surefoot.experience.fitting.fits import Fits
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.experience.units import PRINT_BITS, fingerprint
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from surefoot.control.events import Neighbour
 from surefoot.control.protocols import CONTEXT
 from surefoot.errors import SurefootError
-from surefoot.experience import fits
 from surefoot.experience.bm25 import Index
+from surefoot.experience.fitting import fits
 from surefoot.experience.privacy import without_text
 from surefoot.experience.table import PRIOR, Table
 from surefoot.experience.units import Unit

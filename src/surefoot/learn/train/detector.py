@@ -14,7 +14,7 @@ from sklearn.neural_network import MLPClassifier
 
 from surefoot.detect import features
 from surefoot.detect.detector import Cues, Head, StackedDetector, may_be_onset
-from surefoot.experience.logistic import sigmoid
+from surefoot.experience.fitting.logistic import sigmoid
 from surefoot.learn.sources.corpus import LabelledTrace
 from surefoot.learn.train.recipes import onsets_of, prose, starts
 from surefoot.presets import Steering

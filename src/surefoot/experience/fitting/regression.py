@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.control.protocols import Recheck
-from surefoot.experience import logistic
+from surefoot.experience.fitting import logistic
 from surefoot.experience.marks import marks, tail
 from surefoot.experience.table import PRIOR, Table
 from surefoot.experience.units import situation

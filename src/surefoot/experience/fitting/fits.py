@@ -3,9 +3,9 @@
 from functools import cached_property
 from typing import Any
 
-from surefoot.experience.familiarity import Familiarity
-from surefoot.experience.necessity import FIELDS, LogisticModel
-from surefoot.experience.risk import Risks
+from surefoot.experience.fitting.calibration import Risks
+from surefoot.experience.fitting.familiarity import Familiarity
+from surefoot.experience.fitting.regression import FIELDS, LogisticModel
 from surefoot.experience.table import Table
 from surefoot.records.archive import Arrays, require
 
