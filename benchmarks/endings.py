@@ -15,13 +15,14 @@ import losses
 from quality import print_rounded, with_interval
 
 from surefoot import Decision
+from surefoot.control.controller import Parts
 from surefoot.control.request import Request
 from surefoot.control.scope import why_open
 from surefoot.presets import PRESETS, Steering
 from surefoot.records.rows import read_rows
 from surefoot.records.traces import read_traces
 from surefoot.run.replay import recorded_answers, simulate
-from surefoot.text.thinking import TAGS
+from surefoot.text.formats import TAGS
 
 MODELS = ("Qwen3-8B", "DeepSeek-R1-Distill-Qwen-7B")
 """Those whose trial answers have a confidence throughout."""
@@ -67,7 +68,7 @@ def main(path: Path) -> dict:
         arms = {name: (Steering.of(name), request, answerer) for name, each in PRESETS.items() if each.calibrated}
         arms |= {"no probes": (default, request, None), "request ignored": (default, ANY_VALUE, answerer)}
         for name, (steering, asked, answers) in arms.items():
-            events = simulate(trace.text, TAGS, (*parts, steering.policy(asked)), answers)
+            events = simulate(trace.text, TAGS, Parts(*parts, steering.policy(), asked), answers)
             found[name][row["problem_id"]].append(outcome(row, events))
         left_alone.append(why_open(request) is not None)
     counts = {"thoughts": len(left_alone), "problems": len(found["default"]), "left_alone": sum(left_alone)}

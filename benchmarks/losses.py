@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from surefoot import Decision
+from surefoot.control.controller import Parts
 from surefoot.control.request import Request
 from surefoot.run.replay import simulate
-from surefoot.text.thinking import TAGS
+from surefoot.text.formats import TAGS
 
 
 def request_of(trace):
@@ -27,7 +28,7 @@ def remembering(detector, estimator):
 
 def acts(trace, parts, policy, answerer=None):
     """The decisions to suppress or end."""
-    events = simulate(trace.thinking, TAGS, (*parts, policy), answerer)
+    events = simulate(trace.thinking, TAGS, Parts(*parts, policy, request_of(trace)), answerer)
     return [each for each in events if isinstance(each, Decision) and each.action in ("suppress", "end")]
 
 

@@ -69,11 +69,11 @@ def main(folder: Path) -> dict:
             for trace in (trace for trace in own if trace.fold(2, salt=1) != half):
                 asked = losses.request_of(trace)
                 parts = {"before": before.parts(asked), "after": after.parts(asked)}
-                for when, (_, estimator, policy) in parts.items():
+                for when, (_, estimator, policy, _) in parts.items():
                     acts = losses.acts(trace, (detector, estimator), policy, always_sure)
                     outcomes[when].append(losses.outcome(trace, acts))
                 for unit in units_of([trace]):
-                    row = {when: estimator.estimate(unit).p_unnecessary for when, (_, estimator, _) in parts.items()}
+                    row = {when: estimator.estimate(unit).p_unnecessary for when, (_, estimator, *_) in parts.items()}
                     rows[trace.problem_id].append(
                         row | {"group": (trace.model, trace.dataset), "necessary": unit.necessary}
                     )

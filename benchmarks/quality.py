@@ -17,8 +17,8 @@ import numpy as np
 from scipy.stats import rankdata
 
 from surefoot import Decision, Pool, replay
-from surefoot.control.baselines import EndBlindly
 from surefoot.control.request import Request
+from surefoot.control.rivals import EndBlindly
 from surefoot.experience.estimators import Regression, Vote
 from surefoot.learn.sources.corpus import read_corpus, units_of
 from surefoot.learn.train.detector import train_detector
@@ -70,10 +70,10 @@ def score_tracker(trace, noted) -> Counter:
 def score_presets(trace, pool, detector) -> dict:
     parts, found = losses.remembering(detector, Regression(pool)), {}
     for name in PRESETS:
-        policy = replace(Steering.of(name), pool=pool).policy(losses.request_of(trace))
+        policy = replace(Steering.of(name), pool=pool).policy()
         found[name] = losses.acts(trace, parts, policy, always_sure)  # the worst case
-    found["no probes"] = losses.acts(trace, parts, replace(Steering.of(), pool=pool).policy(losses.request_of(trace)))
-    found["always-end"] = losses.acts(trace, parts, EndBlindly(""))
+    found["no probes"] = losses.acts(trace, parts, replace(Steering.of(), pool=pool).policy())
+    found["always-end"] = losses.acts(trace, parts, EndBlindly())
     return {name: losses.outcome(trace, decisions) for name, decisions in found.items()}
 
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from surefoot import Decision, Steer, Text, Unit
-from surefoot.control.controller import BaseController
+from surefoot.control.controller import BaseController, Parts
 from surefoot.control.protocols import Estimate, Reading
 from surefoot.control.request import Request
 from surefoot.presets import Steering
@@ -51,8 +51,12 @@ class Sure:
 
 
 def controller(preset="paper", *, detector=None, estimator=None, policy=None, tools=False, **options):
-    policy = policy or Steering.of(preset).policy(Request.of(QUESTION, tools=tools))
-    return BaseController(detector or Keyword(), estimator or Sure(), policy, **options)
+    return BaseController(parts_of(preset, detector, estimator, policy, tools), **options)
+
+
+def parts_of(preset="paper", detector=None, estimator=None, policy=None, tools=False):
+    policy = policy or Steering.of(preset).policy()
+    return Parts(detector or Keyword(), estimator or Sure(), policy, Request.of(QUESTION, tools=tools))
 
 
 def feed_all(controller, pieces):
@@ -83,7 +87,7 @@ def actions(events):
 
 def tokens(text):
     """A toy tokenizer: markers, and words or single characters with the space before them."""
-    return re.findall(r"</?think>|<\|\w+\|>| ?[A-Za-z]+| ?\S|\s", text)
+    return re.findall(r"</?think>|<\|\w+\|?>|<\w+\|>|\[/?[A-Z_]+\]| ?[A-Za-z]+| ?\S|\s", text)
 
 
 def units(unnecessary, necessary, seed=0):

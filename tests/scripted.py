@@ -23,6 +23,7 @@ class Scripted:
     def __init__(self, kind, legs, *, template=CHATML, window=16384, models=("toy",), key=None):
         self.kind, self.legs, self.template, self.window = kind, legs, template, window
         self.models, self.key = models, key
+        self.thinking_template = template  # for a request that turns thinking on
         self.port = 0
         self.fault = None  # (leg, position, what)
         self.caches = True
@@ -71,7 +72,8 @@ class Scripted:
         return web.json_response(reply) if isinstance(reply, dict) else reply
 
     def _render(self, body):
-        return self.template.format(body["messages"][-1]["content"])
+        on = body.get("think") or (body.get("chat_template_kwargs") or {}).get("enable_thinking")
+        return (self.thinking_template if on else self.template).format(body["messages"][-1]["content"])
 
     def _ids(self, text):
         self._vocabulary += [token for token in dict.fromkeys(tokens(text)) if token not in self._vocabulary]

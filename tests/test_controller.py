@@ -5,11 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import OUTPUT, Keyword, Sure, actions, controller, feed_all, only, text_of, tokens, until_steer
 
-from surefoot import Candidate, Controller, Decision, Failure, Outcome, Question, Steer, SurefootError, Text
-from surefoot.control.policies import CLOSING
-from surefoot.control.protocols import Move
+from surefoot import (
+    Candidate,
+    Controller,
+    Decision,
+    Failure,
+    Outcome,
+    Policy,
+    Question,
+    Signal,
+    Steer,
+    SurefootError,
+    Text,
+)
+from surefoot.control.policy import CLOSING
 from surefoot.presets import PRESETS, SIGNAL
-from surefoot.text.thinking import TAGS
+from surefoot.text.formats import TAGS
 
 
 def decide(thought, preset="paper", **options):
@@ -71,10 +82,18 @@ def test_a_sentence_that_broke_off_is_not_acted_on():
     assert decide("Let me check th") == ["abstain"]
 
 
-def test_a_model_that_closes_an_ended_thought_again_has_no_tag_in_its_answer():
+@pytest.mark.parametrize(
+    ("rest", "answer"),
+    [
+        (["</thi", "nk>\nIt is 2 <"], "It is 2 <"),
+        (["The tag </thi", "nk> ends a thought."], "The tag </think> ends a thought."),
+        (["</think> ends a thought."], "</think> ends a thought."),
+    ],
+)
+def test_after_an_ending_a_closing_tag_is_text_unless_it_only_closes_the_thought_again(rest, answer):
     steered = controller("default")
     events = until_steer(steered, "<think>The answer is 2. Check it. So") + steered.accept()
-    assert text_of(events + feed_all(steered, ["Yes. </thi", "nk>It is 2 <"]), "answer").strip() == "Yes. It is 2 <"
+    assert text_of(events + feed_all(steered, rest), "answer").strip() == answer
 
 
 def test_the_estimate_must_be_above_tau():
@@ -136,11 +155,11 @@ def test_only_whitespace_is_held_back_and_nothing_in_shadow():
     assert [text_of(shadow.feed(piece)) for piece in ("Check", ".", " ", "Then")] == ["Check", ".", " ", "Then"]
 
 
-class Replacing:
-    replaces = True
+class Replacing(Policy):
+    takes_back = True
 
-    def decide(self, recheck, estimate, onset):
-        return Move("suppress", "always", "Moving on.", replace=True)
+    def on_recheck(self, thought, estimate):
+        return Signal("Moving on.", at=thought.sentence.start)
 
 
 def test_a_policy_can_replace_the_onset_if_the_driver_can_cut():
@@ -254,7 +273,7 @@ def chunked(text, rng):
 
 @given(OUTPUTS, st.randoms(use_true_random=True), st.sampled_from(list(PRESETS)), st.booleans(), st.booleans())
 def test_chunking_never_changes_a_decision(output, rng, preset, shadow, can_cut):
-    whole = feed_all(controller(preset, shadow=True, can_cut=can_cut), [output])
+    whole = feed_all(controller(preset, shadow=shadow, can_cut=can_cut), [output])
     events = feed_all(controller(preset, shadow=shadow, can_cut=can_cut), chunked(output, rng))
     assert only(Decision | Candidate, events) == only(Decision | Candidate, whole)
     assert text_of(events) == output

@@ -9,8 +9,8 @@ from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, THOUGHT, tokens
 from scripted import CHATML, KINDS, Scripted
 
 from surefoot import EngineError, Sampling, SurefootError, asolve, connect
-from surefoot.control.policies import CLOSING
-from surefoot.control.probing import ANSWER_PROBE
+from surefoot.control.policy import CLOSING
+from surefoot.control.probes import ANSWER_PROBE
 from surefoot.run.diagnose import diagnose
 
 TAG_END, HARMONY_END = "\n</think>\n\n", "<|end|><|start|>assistant<|channel|>final<|message|>"

@@ -12,8 +12,8 @@ from processes import surefoot
 from servers import free_port
 
 from surefoot import EngineError
-from surefoot.engines.http import Http, server_root
-from surefoot.engines.network import proxy_for
+from surefoot.engines.http import Http
+from surefoot.engines.network import proxy_for, server_root
 from surefoot.errors import masked, masked_url
 
 

@@ -15,7 +15,7 @@ from surefoot.cli.report import REPORTS
 from surefoot.errors import SurefootError
 from surefoot.records import atomic
 from surefoot.records.outputs import WRITTEN
-from surefoot.serve.journal import check_record
+from surefoot.serve.observe.log import check_record
 
 FIXTURES = Path(__file__).parent / "fixtures"
 WRITERS = {

@@ -9,11 +9,11 @@ import pytest
 from parts import RECHECK, SOLUTION, tokens
 from upstream import AFTER_SIGNAL, ANSWER, CLOSING, script
 
-from surefoot.plugins.batches import Rows, Slots
-from surefoot.plugins.pilot import PATIENCE, Pilot
+from surefoot.plugins.token_driver import PATIENCE, TokenDriver
+from surefoot.plugins.vllm_runners import Rows, Slots
 from surefoot.plugins.vocabulary import Vocabulary
 from surefoot.presets import SIGNAL, Steering
-from surefoot.text.thinking import HARMONY
+from surefoot.text.formats import HARMONY
 
 TEXTS = script()
 OUTPUTS = {
@@ -57,7 +57,7 @@ CUT = len(TOY.encode(f"<think>\n{SOLUTION}{RECHECK}"))
 
 
 def pilot(preset="default", prompt=PROMPT, **options):
-    return None if preset == "off" else Pilot(Steering.of(preset), VOCABULARY, prompt, **options)
+    return None if preset == "off" else TokenDriver(Steering.of(preset), VOCABULARY, prompt, **options)
 
 
 def generate(choose, texts=TEXTS):

@@ -7,22 +7,21 @@ from parts import QUESTION, RECHECK, SOLUTION, UNSTATED, Keyword, Sure, actions,
 from scripted import KINDS, Scripted
 
 from surefoot import Controller, Steer, TrialAnswer, asolve
-from surefoot.control.controller import BaseController
-from surefoot.control.events import FAILED, Probe, Probed
-from surefoot.control.probing import ANSWER_PROBE
+from surefoot.control.controller import BaseController, Parts
+from surefoot.control.probes import ANSWER_PROBE, FAILED, Probe, trial_answer
 from surefoot.control.request import Request
 from surefoot.presets import Steering
-from surefoot.text.thinking import TAGS
+from surefoot.text.formats import TAGS
 
-SURE = Probed("19}\n", (-0.001, -0.001, -0.9))
-UNSURE = Probed("19}", (math.log(0.9), -0.001, -0.001))
+SURE = trial_answer("19}\n", (-0.001, -0.001, -0.9))
+UNSURE = trial_answer("19}", (math.log(0.9), -0.001, -0.001))
 STATED, BARE = "The answer is 19. Check it. So", "So 19. Check it. So"
 
 
 def decide(thought, *replies, p=0.9, question=QUESTION, **settings):
     """The actions, and how many probes were asked for. The last reply repeats."""
-    policy = Steering.of(**settings).policy(Request.of(question))
-    controller, replies = BaseController(Keyword(), Sure(p), policy, opened=TAGS, probes=True), list(replies)
+    parts = Parts(Keyword(), Sure(p), Steering.of(**settings).policy(), Request.of(question))
+    controller, replies = BaseController(parts, opened=TAGS, probes=True), list(replies)
     seen = events = controller.feed(thought)
     while events and isinstance(events[-1], Probe | Steer):
         if isinstance(events[-1], Steer):
@@ -34,7 +33,7 @@ def decide(thought, *replies, p=0.9, question=QUESTION, **settings):
 
 
 def chances(*each):
-    return Probed("19}", (*map(math.log, each), -2.0))
+    return trial_answer("19}", (*map(math.log, each), -2.0))
 
 
 @pytest.mark.parametrize("thought", [STATED, BARE])
@@ -43,8 +42,11 @@ def chances(*each):
     [
         *((each, "end") for each in (SURE, chances(0.991), chances(0.985, 0.999))),
         *((each, "keep") for each in (UNSURE, chances(0.99), chances(0.97, 1.0))),
-        *((each, "keep") for each in (None, FAILED, Probed("19}"), Probed("}", (0,)), Probed("19", (0,)))),
-        (Probed("19}", (14.2, 11.0, 9.5)), "keep"),  # raw logits
+        *(
+            (each, "keep")
+            for each in (None, FAILED, trial_answer("19}", ()), trial_answer("}", (0,)), trial_answer("19", (0,)))
+        ),
+        (trial_answer("19}", (14.2, 11.0, 9.5)), "keep"),  # raw logits
     ],
 )
 def test_only_a_sure_and_whole_answer_ends_the_thought(thought, reply, action):
@@ -78,7 +80,7 @@ def test_the_risk_presets_probe_too(preset):
 
 
 @pytest.mark.parametrize("preset", ["default", "careful", "balanced", "eager"])
-@pytest.mark.parametrize("reply", [None, FAILED, Probed("19}")])
+@pytest.mark.parametrize("reply", [None, FAILED, trial_answer("19}", ())])
 def test_without_a_probe_every_preset_is_careful(preset, reply):
     least = Steering.of("careful").threshold
     found = [
@@ -91,7 +93,7 @@ def test_the_text_alone_does_not_overrule_a_model_that_was_unsure():
     assert decide(f"{STATED} 19. {STATED}", UNSURE, None, p=0.999) == (["keep", "keep"], 2)
 
 
-@pytest.mark.parametrize(("reply", "probes"), [(UNSURE, 8), (None, 8), (Probed("19}"), 1), (FAILED, 1)])
+@pytest.mark.parametrize(("reply", "probes"), [(UNSURE, 8), (None, 8), (trial_answer("19}", ()), 1), (FAILED, 1)])
 def test_probes_have_no_limit_but_stop_on_an_engine_without_logprobs(reply, probes):
     assert decide("Check it. Check again. Then 24 - 5 = 19.\n\n" * 8, reply)[1] == probes
 
@@ -111,8 +113,10 @@ async def test_solve_probes_after_the_onset_and_counts_it(kind):
     assert reply.tokens.probe == len(tokens(ANSWER_PROBE + "19}")) or (kind == "ollama" and reply.tokens.probe > 3)
 
 
-async def test_solve_goes_on_if_the_engine_refuses_a_probe():
-    async with Scripted("vllm", [f"<think>{UNSTATED}{RECHECK} Four", "19}", " 19.</think>19"]) as server:
-        server.fault = (1, 0, 400)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fault", [400, 429, 503, "dies", "rubbish", "error", "stops"])
+async def test_solve_goes_on_if_a_probe_fails(kind, fault):
+    async with Scripted(kind, [f"<think>{UNSTATED}{RECHECK} Four", "19}", " 19.</think>19"]) as server:
+        server.fault = (1, 0, fault)
         reply = await asolve(QUESTION, engine=server.url)
     assert reply.answer == "19" and "probe was refused" in reply.warnings[0] and "settled" not in reply.text

@@ -9,7 +9,8 @@ from click.testing import CliRunner
 from parts import QUESTION, RECHECK, SOLUTION, THOUGHT, UNSTATED
 
 from surefoot.cli.replay import command
-from surefoot.control.policies import CLOSING, EndWhenSure
+from surefoot.control.policies import EndWhenSure
+from surefoot.control.policy import CLOSING
 from surefoot.presets import DATA, PRESETS
 
 HERE = Path(__file__).parent
@@ -115,7 +116,7 @@ def test_it_is_the_request_that_protects_those_thoughts():
 
 
 def test_a_policy_never_sees_a_reference_a_grade_a_label_or_later_text(monkeypatch):
-    seen, decide = [], EndWhenSure.decide
+    seen, decide = [], EndWhenSure.on_recheck
 
     def watched(policy, *given):
         seen.append(repr((policy, given)))
@@ -127,7 +128,7 @@ def test_a_policy_never_sees_a_reference_a_grade_a_label_or_later_text(monkeypat
         except StopIteration as done:
             return done.value
 
-    monkeypatch.setattr(EndWhenSure, "decide", watched)
+    monkeypatch.setattr(EndWhenSure, "on_recheck", watched)
     hidden = dict.fromkeys(("answer", "correct", "response", "settled", "label", "final_answer"), "SECRET")
     messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "SECRET"}]
     probes = [probe(END) | {"correct": "SECRET"}, probe(END + 1, answer="SECRET")]

@@ -10,6 +10,7 @@ from processes import surefoot
 
 from surefoot import Controller, Decision, Pool, SurefootError, Unit, replay
 from surefoot.control.policies import EndWhenSure
+from surefoot.control.policy import Thought
 from surefoot.control.protocols import Estimate
 from surefoot.control.request import Request
 from surefoot.experience.fitting.calibration import Risks, problems_needed
@@ -93,10 +94,11 @@ def test_the_bound_holds_for_the_real_policy_on_new_problems_and_is_not_idle(ris
     for _ in range(40):
         tau = risks_of(*map(problem, range(70))).threshold(risk)
         for checks in map(problem, range(100)):
-            policy = EndWhenSure(request=asked, tau=tau, tau_alone=1, needs_answer=True, probes_left=99)
+            policy = EndWhenSure(tau=tau, tau_alone=1, needs_answer=True, probes_left=99)
             lost, ended = [], False
             for unit, p in checks:
-                ended = ended or action_if_sure(policy.decide(unit, Estimate(p), onset)) == "end"
+                so_far = Thought(asked, sentence=onset, candidate=onset if unit.answered else None)
+                ended = ended or action_if_sure(policy.on_recheck(so_far, Estimate(p))) == "end"
                 lost += [ended] * unit.necessary
             losses += [np.mean(lost)] if lost else []
     assert risk / 2 < np.mean(losses) <= risk

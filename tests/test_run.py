@@ -4,29 +4,31 @@ import asyncio
 from contextlib import nullcontext
 
 import pytest
-from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, Keyword, controller, text_of, tokens
+from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, Keyword, parts_of, text_of, tokens
 from scripted import CHATML, KINDS, Scripted
 
 from surefoot import EngineError, Sampling, SurefootError, asolve, connect, solve
 from surefoot.engines import http
 from surefoot.presets import SIGNAL
-from surefoot.run.loop import Run
+from surefoot.run.reply import Run
 
 FIRST, SECOND = "<think>So 13. Check it. Five", " On.</think>13"
 WHOLE = f"<think>So 13. Check it. {SIGNAL} On.</think>13"
 
 
-def make_run(engine, preset="paper", max_tokens=1000, listener=None, **parts):
-    messages = [{"role": "user", "content": "?"}]
-    return Run(
-        engine, messages, lambda _: controller(preset, **parts), Sampling(max_tokens=max_tokens), listener=listener
-    )
+class Asked(Run):
+    def __init__(self, engine, preset="paper", max_tokens=1000, listener=None, **parts):
+        super().__init__(engine, Sampling(max_tokens=max_tokens), on_event=listener)
+        self._parts = parts_of(preset, **parts)
+
+    async def finish(self):
+        return await super().finish(CHATML.format("?"), self._parts)
 
 
 @pytest.mark.parametrize("kind", ["llama.cpp", "vllm", "sglang"])
 async def test_the_ledger_counts_every_token_once(kind):
     async with Scripted(kind, [FIRST + " plus eight", SECOND]) as server, connect(server.url) as engine:
-        ledger = (await make_run(engine).finish()).tokens
+        ledger = (await Asked(engine).finish()).tokens
     assert ledger.prompt == len(tokens(CHATML.format("?")))
     assert (ledger.kept, ledger.discarded) == (len(tokens(FIRST + SECOND)) - 1, 1)
     assert ledger.injected == ledger.reread == len(tokens(SIGNAL))
@@ -35,14 +37,14 @@ async def test_the_ledger_counts_every_token_once(kind):
 
 async def test_slow_parts_are_answered_by_the_loop():
     async with Scripted("vllm", [FIRST, SECOND]) as server, connect(server.url) as engine:
-        assert (await make_run(engine, detector=Keyword(slow=True), defer=True).finish()).text == WHOLE
+        assert (await Asked(engine, detector=Keyword(slow=True)).finish()).text == WHOLE
 
 
 @pytest.mark.parametrize("fault", [None, (0, 7, "stops")])
 async def test_a_question_at_the_very_end_loses_no_text(fault):
     async with Scripted("vllm", ["<think>One. Two and x <"]) as server, connect(server.url) as engine:
         server.fault = fault
-        run = make_run(engine, detector=Keyword(slow=True), defer=True)
+        run = Asked(engine, detector=Keyword(slow=True))
         with pytest.raises(EngineError) if fault else nullcontext():
             await run.finish()
     assert run.reply.text == "<think>One. Two and x <"
@@ -73,14 +75,15 @@ async def test_arguments_of_the_wrong_shape_are_refused(bad):
 @pytest.mark.parametrize("kind", KINDS)
 async def test_all_legs_share_the_token_limit(kind):
     async with Scripted(kind, [FIRST, " on" * 100]) as server, connect(server.url) as engine:
-        reply = await make_run(engine, max_tokens=40).finish()
-    assert (reply.tokens.total, reply.finish, reply.answer, len(server.prompts)) == (40, "length", "", 2)
+        reply = await Asked(engine, max_tokens=40).finish()
+    written = reply.tokens.kept + reply.tokens.injected
+    assert (written, reply.finish, reply.answer, len(server.prompts)) == (40, "length", "", 2)
     assert reply.thinking.endswith(" on") and not reply.warnings
 
 
 async def test_a_signal_that_would_use_up_the_limit_is_declined():
     async with Scripted("vllm", [FIRST + SECOND]) as server, connect(server.url) as engine:
-        reply = await make_run(engine, max_tokens=20).finish()
+        reply = await Asked(engine, max_tokens=20).finish()
     assert reply.text == FIRST + SECOND and reply.outcomes[0].status == "declined"
 
 
@@ -88,8 +91,12 @@ async def test_a_signal_that_would_use_up_the_limit_is_declined():
 async def test_a_model_that_loops_whatever_is_injected_ends_at_its_limit(preset, signals):
     loop = " Wait, let me check 5+8 again. 13.\n\n" * 100
     async with Scripted("llama.cpp", ["<think>" + loop, loop]) as server, connect(server.url) as engine:
-        reply = await make_run(engine, preset, max_tokens=500).finish()
-    assert (reply.finish, reply.tokens.total, reply.text.count(SIGNAL)) == ("length", 500, signals)
+        reply = await Asked(engine, preset, max_tokens=500).finish()
+    assert (reply.finish, reply.tokens.kept + reply.tokens.injected, reply.text.count(SIGNAL)) == (
+        "length",
+        500,
+        signals,
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -121,7 +128,7 @@ async def test_a_fault_at_any_position_loses_no_text_and_never_looks_complete(ki
         heard = []
         async with Scripted(kind, [FIRST, SECOND]) as server, connect(server.url) as engine:
             server.fault = (leg, at, fault)
-            run = make_run(engine, listener=heard.append)
+            run = Asked(engine, listener=heard.append)
             with pytest.raises(EngineError):
                 await run.finish()
             await server.idle()
@@ -142,7 +149,7 @@ async def test_a_caller_that_leaves_closes_the_leg_and_starts_no_other(kind):
                     asyncio.current_task().cancel()
 
             with pytest.raises(asyncio.CancelledError):
-                await asyncio.create_task(make_run(engine, listener=leave).finish())
+                await asyncio.create_task(Asked(engine, listener=leave).finish())
             await server.idle()
             assert len(server.prompts) == legs
 

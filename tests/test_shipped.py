@@ -115,7 +115,9 @@ def test_nothing_is_skipped_at_tau_one(preset):
 @settings(max_examples=20)
 @given(st.sampled_from(EXAMPLES), st.integers(1, 60), st.sampled_from(["paper", "default"]))
 def test_chunking_never_changes_a_decision_on_real_traces(text, size, preset):
-    events = feed_all(Controller(preset, messages=QUESTION), [text[at : at + size] for at in range(0, len(text), size)])
+    events = feed_all(
+        Controller(preset, messages=QUESTION, shadow=True), [text[at : at + size] for at in range(0, len(text), size)]
+    )
     assert only(Decision, events) == replay(text, preset=preset, messages=QUESTION) != []
     assert text_of(events) == text
 

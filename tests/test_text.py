@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from surefoot.text.formats import HARMONY, TAGS, left_open
 from surefoot.text.sentences import MAX_SENTENCE, Sentences, split
+from surefoot.text.splitter import Splitter
 from surefoot.text.terms import terms
-from surefoot.text.thinking import HARMONY, TAGS, Splitter, left_open
 
 
 def parts(pieces, opened=None):

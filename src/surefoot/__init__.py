@@ -18,6 +18,11 @@ if TYPE_CHECKING:
         Text,
         TrialAnswer,
     )
+    from surefoot.control.ledger import Ledger
+    from surefoot.control.policy import End, Keep, Policy, Signal, Thought
+    from surefoot.control.probes import Probe
+    from surefoot.control.protocols import Estimate
+    from surefoot.control.request import Request
     from surefoot.engines import connect
     from surefoot.engines.base import Engine, Sampling
     from surefoot.errors import EngineError, SurefootError
@@ -25,19 +30,19 @@ if TYPE_CHECKING:
     from surefoot.experience.units import Unit
     from surefoot.presets import Controller
     from surefoot.run.replay import replay
-    from surefoot.run.reply import Ledger, Reply
+    from surefoot.run.reply import Reply
     from surefoot.run.solve import asolve, solve
 
 __all__ = [
-    "Candidate", "Controller", "Decision", "Engine", "EngineError", "Event", "Failure", "Ledger", "Neighbour",
-    "Outcome", "Pool", "Question", "Reply", "Sampling", "Steer", "SurefootError", "Text", "TrialAnswer", "Unit",
-    "asolve", "connect", "replay", "solve",
+    "Candidate", "Controller", "Decision", "End", "Engine", "EngineError", "Estimate", "Event", "Failure", "Keep",
+    "Ledger", "Neighbour", "Outcome", "Policy", "Pool", "Probe", "Question", "Reply", "Request", "Sampling", "Signal",
+    "Steer", "SurefootError", "Text", "Thought", "TrialAnswer", "Unit", "asolve", "connect", "replay", "solve",
 ]  # fmt: skip
 
 # The modules above, lightest first: a name is looked for in each in turn, and those that follow stay unloaded.
 _MODULES = (
-    *("errors", "control.events", "experience.units", "experience.pool", "presets", "run.replay"),
-    *("engines.base", "engines", "run.reply", "run.solve"),
+    *("errors", "control.events", "control.ledger", "control.policy", "experience.units", "experience.pool"),
+    *("presets", "run.replay", "engines.base", "engines", "run.reply", "run.solve"),
 )
 
 

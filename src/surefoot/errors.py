@@ -1,7 +1,9 @@
 """Errors whose message is one sentence, fit to show to the user."""
 
 import re
+from collections.abc import Mapping
 from importlib.util import find_spec
+from types import MappingProxyType
 from typing import Any
 
 _URL = re.compile(r"""(\b(?:https?|socks\w*|ftp):/+)(\S*[^\s"'.,)}\]])""", re.IGNORECASE)
@@ -18,22 +20,48 @@ class EngineError(SurefootError):
     """From `solve` and `asolve`: the Reply as far as it got, if it had begun."""
     lasting = False
     """Whether it is known that another try would fail too."""
+    what = "failed"
+    """What the server did, without its address or its words, so that any client of the proxy may be told."""
+    status = 502
+    said: Any = None
+    """The error that it sent in mid-reply."""
+
+    @property
+    def blames_request(self) -> bool:
+        return self.status < 500 and self.status not in (408, 429)
+
+
+def broken(what: str, status: int = 502, said: Any = None) -> EngineError:
+    error = EngineError(f"The engine {what}.")
+    error.what, error.status, error.said = what, status, said
+    return error
 
 
 class UnreachableError(EngineError):
     """No connection was made, so nothing was sent."""
+
+    what = "can't be reached"
 
 
 class TooLongError(EngineError):
     """The prompt doesn't fit the engine's window."""
 
 
+class TruncatedError(TooLongError):
+    """The engine dropped the start of a prompt, and went on as if nothing were wrong."""
+
+
 class RefusedError(EngineError):
     """The server answered, with an error status."""
 
+    headers: Mapping[str, str] = MappingProxyType({})
+    data = b""
+    unpaid = False
+    """Whether the account has no credit, whatever the status."""
+
     def __init__(self, message: str, status: int, retry_after: float = 0) -> None:
         super().__init__(message)
-        self.status, self.retry_after = status, retry_after
+        self.status, self.retry_after, self.what = status, retry_after, f"answered with status {status}"
 
 
 class UnansweredError(EngineError):
@@ -42,7 +70,8 @@ class UnansweredError(EngineError):
 
 def is_rejection(error: BaseException) -> bool:
     """Whether a server blames the one request, and may well take others."""
-    return isinstance(error, UnansweredError) or (isinstance(error, RefusedError) and error.status in (400, 413, 422))
+    refused = isinstance(error, RefusedError) and error.status in (400, 413, 422) and not error.unpaid
+    return refused or isinstance(error, UnansweredError)
 
 
 def masked_url(url: str) -> str:

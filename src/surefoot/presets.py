@@ -2,22 +2,23 @@
 
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from surefoot.control.controller import BaseController
+from surefoot.control.controller import BaseController, Parts
 from surefoot.control.policies import EndWhenSure, Suppress
-from surefoot.control.protocols import Detector, Estimator, Policy
+from surefoot.control.policy import Policy
 from surefoot.control.request import Messages, Request
 from surefoot.detect.detector import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience.estimators import Regression, Vote
 from surefoot.experience.fitting.calibration import Risks, problems_needed
 from surefoot.experience.pool import Pool, experience_of
-from surefoot.text.thinking import left_open
+from surefoot.policy_loader import PolicyName, load_policy
+from surefoot.text.formats import left_open
 
 DATA = Path(__file__).parent / "data"
 POOL, DETECTOR = DATA / "maths-2.pool", DATA / "maths-1.detector"
@@ -41,14 +42,16 @@ class Preset:
     """With one it is the paper's method: a vote, and a signal. Without, it is a regression, probes and an ending."""
     cooldown: int = 3
     most_probes: float = math.inf
+    own: Callable[[], Policy] | None = None
+    """Makes the user's own policy, which takes the preset's place and is given its estimates."""
 
     @property
     def calibrated(self) -> bool:
-        return self.signal is None
+        return self.signal is None and self.own is None
 
     @property
     def estimator(self) -> type[Vote]:
-        return Regression if self.calibrated else Vote
+        return Regression if self.signal is None else Vote
 
     @property
     def takes_risk(self) -> bool:
@@ -89,10 +92,18 @@ class Steering:
         pool: Pool | FilePath | None = None,
         detector: FilePath | None = None,
         risk: float | None = None,
+        policy: PolicyName | None = None,
     ) -> "Steering":
         chosen = PRESETS.get(preset)
         if chosen is None:
             raise SurefootError(f"There is no preset {preset!r}: choose from {', '.join(PRESETS)}.")
+        if policy is not None:
+            if tau is not None or risk is not None or chosen.risk:
+                raise SurefootError(
+                    "A policy of your own has its own thresholds: leave out tau, risk and their presets."
+                )
+            name, make = load_policy(policy)
+            chosen = replace(chosen, name=name, own=make)
         if risk is not None and not chosen.takes_risk:
             why = f"has a risk of {chosen.risk:g}" if chosen.risk else "takes no risk"
             raise SurefootError(f"The preset {preset} {why}: to choose your own, use default.")
@@ -137,27 +148,30 @@ class Steering:
         _ = experience_of(self.pool).index
         return self
 
-    def policy(self, request: Request) -> Policy:
+    def policy(self) -> Policy:
         preset, tau = self.preset, self.threshold
+        if preset.own:
+            return preset.own()
         if preset.signal is not None:
             return Suppress(tau, preset.signal, preset.cooldown)
         return EndWhenSure(
-            request=request,
             tau=tau,
             tau_alone=self.risks.least(TEXT_ONLY_RISK, tau),
             needs_answer=self.risk is not None,
             probes_left=preset.most_probes,
         )
 
-    def parts(self, request: Request) -> tuple[Detector, Estimator, Policy]:
-        """What a Controller for one request is made of."""
-        return self.detector, self.preset.estimator(self.pool), self.policy(request)
+    def parts(self, request: Request) -> Parts:
+        return Parts(self.detector, self.preset.estimator(self.pool), self.policy(), request)
 
     def within(self, other: "Steering") -> bool:
         """Whether it steers no more than `other` does, with the same files.
 
         The paper's signals can't be set against endings. They pass only beside a default that was given no risk.
+        Nothing can be set against an operator's own policy.
         """
+        if other.preset.own:
+            return self.preset.own is not None
         if not (self.preset.calibrated and other.preset.calibrated):
             return not self.preset.calibrated and other.risk is None
         return self.threshold >= other.threshold and (self.risk is not None or other.risk is None)
@@ -166,6 +180,12 @@ class Steering:
 def granted(own: Steering | None, wished: Steering | None) -> Steering | None:
     """A client can only ask for less steering than the operator's. None is no steering."""
     return wished if own is not None and (wished is None or wished.within(own)) else own
+
+
+def overrides_of(own: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's own settings, which also undo the general ones that would not go with them."""
+    undone = {"risk": None, "policy": None} if "preset" in own else {}
+    return undone | ({"preset": DEFAULT, "tau": None, "risk": None} if "policy" in own else {}) | dict(own)
 
 
 def check_risk(risk: float | None) -> None:
@@ -185,20 +205,22 @@ def every_preset(
     pool: FilePath | None = None,
     detector: FilePath | None = None,
     risk: float | None = None,
+    policy: PolicyName | None = None,
 ) -> dict[str, Steering]:
     """For a server that uses `preset`, and whose requests may each name another.
 
     Of the others, one that takes no risk ignores `risk`, and one whose risk the pool can't bound never acts.
     """
-    if check_choice(preset or DEFAULT) != OFF:
-        Steering.of(preset or DEFAULT, tau, pool, detector, risk)
-    return {name: Steering._loaded(each, tau, pool, detector, risk).ready() for name, each in PRESETS.items()}
+    preset = check_choice(preset or DEFAULT)
+    own = {} if preset == OFF else {preset: Steering.of(preset, tau, pool, detector, risk, policy).ready()}
+    return {name: Steering._loaded(each, tau, pool, detector, risk).ready() for name, each in PRESETS.items()} | own
 
 
 class Controller(BaseController):
     """Watches one reply, and proposes where to steer it. See docs/python.md.
 
     risk: the share of the checks that would have found a mistake that may be lost. It sets the threshold.
+    policy: a Policy of your own, in the preset's place.
     prompt: the rendered prompt, which tells whether the template has already opened the thinking.
     messages: the request's, or one question. Without them, the request is read from the prompt.
     tools, schema, effort: what else it asks for. With tools or high effort its thinking is never ended.
@@ -216,6 +238,7 @@ class Controller(BaseController):
         risk: float | None = None,
         pool: Pool | FilePath | None = None,
         detector: FilePath | None = None,
+        policy: PolicyName | None = None,
         prompt: str = "",
         messages: str | Messages | None = None,
         tools: object = False,
@@ -226,10 +249,10 @@ class Controller(BaseController):
         can_cut: bool = True,
         defer: bool = False,
     ) -> None:
-        steering = Steering.of(preset, tau, pool, detector, risk)
+        steering = Steering.of(preset, tau, pool, detector, risk, policy)
         self.preset = steering.preset.name
         super().__init__(
-            *steering.parts(Request.of(messages, prompt=prompt, tools=tools, schema=schema, effort=effort)),
+            steering.parts(Request.of(messages, prompt=prompt, tools=tools, schema=schema, effort=effort)),
             opened=left_open(prompt),
             shadow=shadow,
             strict=strict,

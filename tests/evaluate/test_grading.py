@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import surefoot
 
-from surefoot.grading.grader import Grader, answer_of
+from surefoot.grading.grader import Grader
 from surefoot.text.boxes import last_box
+from surefoot.text.splitter import answer_of
 
 HANGS = "9^{9^{9^{9}}} - 1"
 CASES = [
@@ -52,7 +53,15 @@ CASES = [
     (r"<think>It is \boxed{42}</think>", "42", "no_answer"),
     (r"<think>It is \boxed{42}</think>\boxed{41}", "42", "wrong"),
     (r"It is \boxed{41}</think>\boxed{42}", "42", "correct"),
-    (r"<think>a</think>b<think>\boxed{42}", "42", "no_answer"),
+    (r"<think>a</think>The <think> tag aside, \boxed{42}", "42", "correct"),
+    (r"<think>\boxed{41}</think>\boxed{42}, and </think> ends a thought.", "42", "correct"),
+    (r"\boxed{41}</think>\boxed{42}, and </think> ends a thought.", "42", "correct"),
+    (r"[THINK]It is \boxed{42}", "42", "no_answer"),
+    (r"[THINK]\boxed{42}[/THINK]\boxed{41}", "42", "wrong"),
+    (r"\boxed{41}[/THINK]It is 42.", "42", "correct"),
+    ("<|channel>thought\nIt is \\boxed{42}", "42", "no_answer"),
+    ("<|channel>thought\n\\boxed{41}<channel|>It is 42.", "42", "correct"),
+    (r"\boxed{42}<|end|>", "42", "correct"),
     (r"<|channel|>analysis<|message|>\boxed{42}", "42", "no_answer"),
     (r"<|channel|>analysis<|message|>\boxed{1}<|end|><|start|>assistant<|channel|>final<|message|>42", "42", "correct"),
 ]

@@ -1,6 +1,7 @@
 """Each method, through the loop and a scripted server."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,15 +11,14 @@ from parts import RECHECK, SOLUTION, UNSTATED, controller, text_of, tokens
 from scripted import KINDS, Scripted
 from toy import ANSWER, CHECKING, MOVED_ON, Toy, first, problems, run
 
-from surefoot import Steer, SurefootError, asolve
-from surefoot.control import exits
-from surefoot.control.baselines import Observe, SuppressBlindly
-from surefoot.control.events import Probe, Probed
-from surefoot.control.protocols import Estimate, Recheck
+from surefoot import Request, Steer, SurefootError, Thought, asolve
+from surefoot.control import rivals
+from surefoot.control.probes import Probe, trial_answer
+from surefoot.control.protocols import Estimate
 from surefoot.evaluate.methods import SIGNALS, Method, choose
 from surefoot.records.runs import Folder
 from surefoot.report.summary import Summary
-from surefoot.text.thinking import HARMONY, TAGS
+from surefoot.text.formats import HARMONY, TAGS
 
 GEOMETRY = "Now the radius r of the circle meets the triangle at an angle, so sin θ = 3/2 and r² = -4 by symmetry. " * 4
 END = TAGS.ending + ANSWER
@@ -34,7 +34,7 @@ async def test_each_method_cuts_where_it_should_and_pays_for_it(kind, tmp_path):
     assert got["full-suppress"].text == f"{solved}{RECHECK} {SIGNALS['strong']}{MOVED_ON}{END}"
     assert got["ftm"].text == solved.rstrip() + END
     assert got["deer"].text == got["deer-qwen3"].text == base[: base.index("Wait")] + END
-    assert got["budget:tokens=30"].text == "".join(tokens(base)[:30]) + exits.OUT_OF_TIME + END
+    assert got["budget:tokens=30"].text == "".join(tokens(base)[:30]) + rivals.OUT_OF_TIME + END
     assert got["dynasor"].text.endswith(TAGS.ending + "The answer is $\\boxed{19}$.")
     assert not any(prompt.endswith("19}$.") for prompt in server.prompts), "Dynasor doesn't call the model again"
     assert [each.tokens.probe > 0 for each in got.values()] == [name.startswith("d") for name in got]
@@ -46,7 +46,7 @@ async def test_each_method_cuts_where_it_should_and_pays_for_it(kind, tmp_path):
             assert spent.kept + spent.injected == pytest.approx(len(tokens(rollout.text)), abs=1), name
             assert name == "dynasor" or spent.total - spent.thinking in range(len(tokens(ANSWER)), 15), name
     if kind != "ollama":  # the probe's own words, and its answer up to the closing brace or marker
-        asked = len(tokens(exits.DEER_PROBE))
+        asked = len(tokens(rivals.DEER_PROBE))
         assert (got["deer"].tokens.probe, got["deer-qwen3"].tokens.probe) == (asked + 4, asked + 6)
         assert got["deer"].tokens.discarded == 1
 
@@ -83,10 +83,11 @@ async def test_probes_cost_tokens_but_leave_the_cap_alone_and_deer_keeps_room_to
 
 def test_deers_confidence_skips_the_brace_and_qwen3s_needs_the_closing_marker():
     chances = tuple(map(math.log, (0.01, 1.0, 0.25)))
-    plain, strict = (exits.Deer(length=int, threshold=1, limit=9, closer=closer) for closer in (None, "</think>"))
-    assert plain._confidence(Probed("{7}", chances)) == pytest.approx(0.625)
-    assert strict._confidence(Probed("{7}</think>", chances)) == pytest.approx(0.5)
-    assert strict._confidence(Probed("{7} Wait", chances)) == plain._confidence(Probed("{", chances[:1])) == 0
+    plain, strict = (rivals.Deer(threshold=1, limit=9, qwen3=qwen3) for qwen3 in (False, True))
+    plain, strict = (partial(each.confidence, closer="</think>") for each in (plain, strict))
+    assert plain(trial_answer("{7}", chances)) == pytest.approx(0.625)
+    assert strict(trial_answer("{7}</think>", chances)) == pytest.approx(0.5)
+    assert strict(trial_answer("{7} Wait", chances)) == plain(trial_answer("{", chances[:1])) == 0
 
 
 @pytest.mark.parametrize(
@@ -101,13 +102,13 @@ def test_deers_confidence_skips_the_brace_and_qwen3s_needs_the_closing_marker():
 )
 def test_dynasor_ends_only_when_sure_answers_agree(said, ends_at):
     length, ended = [0], None
-    rule = exits.Dynasor(length=lambda: length[0], window=2, every=32, same=lambda a, b: "0.5" in (a, b))
+    rule = rivals.Dynasor(window=2, every=32, same=lambda a, b: "0.5" in (a, b))
     for number, text in enumerate(said, 1):
         length[0] += 32
-        looking = rule.look(0, "So", None)
+        looking = rule.on_text(Thought(Request(), lambda: length[0]))
         try:
             assert isinstance(next(looking), Probe)
-            looking.send(looking.send(Probed(text))())
+            looking.send(looking.send(trial_answer(text, ()))())
         except StopIteration as done:
             ended = ended or (done.value and number)
     assert ended == ends_at
@@ -118,7 +119,7 @@ async def test_selective_first_try_gives_a_hard_problem_three_candidates(questio
     async with Scripted("vllm", Toy("Once more: 24 - 5. So the answer is 19. " * 5)) as server:
         got = await first(server, tmp_path, "ftm-selective", question)
     assert got["ftm-selective"].text.count("So the answer is 19.") == candidates
-    assert got["ftm-selective"].tokens.probe > len(tokens(exits.DIFFICULTY_PROBE))
+    assert got["ftm-selective"].tokens.probe > len(tokens(rivals.DIFFICULTY_PROBE))
 
 
 @pytest.mark.parametrize("kind", ["llama.cpp", "vllm", "sglang"])
@@ -161,12 +162,9 @@ async def test_random_suppression_takes_the_rate_that_paper_had_and_keeps_it(tmp
 
 def test_blind_suppression_holds_its_rate_and_its_cooldown():
     def actions(share, seed, steps):
-        policy = SuppressBlindly(share, seed, "On.", 3)
-        rechecks = [Recheck(onset="", before="", earlier=n) for n in range(len(steps))]
-        return [
-            policy.decide(each, Estimate(None, doubt="?"), SimpleNamespace(step=step)).action
-            for each, step in zip(rechecks, steps, strict=True)
-        ]
+        policy = rivals.SuppressBlindly(0, "On.", 3, share, seed)
+        thoughts = (SimpleNamespace(rechecks=n, sentence=SimpleNamespace(step=step)) for n, step in enumerate(steps, 1))
+        return [policy.on_recheck(thought, Estimate(None, doubt="?")).action for thought in thoughts]
 
     assert actions(1, 0, [0, 2, 3]) == ["suppress", "cooldown", "suppress"]
     spaced = range(0, 9000, 3)
@@ -177,23 +175,21 @@ def test_blind_suppression_holds_its_rate_and_its_cooldown():
 @given(st.lists(st.integers(1, 40), min_size=1), st.sampled_from([TAGS, HARMONY]))
 def test_deer_cuts_at_the_same_place_however_the_text_is_chunked(sizes, form):
     rest = thought = f"{SOLUTION}Await it.\nHm. Wait, no. So $x$. Hm, Wait.\n\nMore of it follows."
-    watch = controller(
-        policy=Observe(), opened=form, rule=exits.Deer(length=int, threshold=0.5, limit=999), probes=True
-    )
+    watch = controller(policy=rivals.Deer(threshold=0.5, limit=999), opened=form, probes=True)
     events, asked = [], []
     while rest and not (events and isinstance(events[-1], Steer)):
         size = sizes[len(rest) % len(sizes)]
         events, rest = events + watch.feed(rest[:size]), rest[size:]
         while events and isinstance(events[-1], Probe):
-            asked.append(events.pop().keep)
-            events += watch.reply(Probed("{1}", (0.0, 0.0 if len(asked) == 2 else -9.0)))
+            asked.append(events.pop().at)
+            events += watch.reply(trial_answer("{1}", (0.0, 0.0 if len(asked) == 2 else -9.0)))
     assert asked == [thought.index("Wait"), thought.rindex("Wait")]
     assert text_of(events + watch.accept()) == thought[: asked[1]] + form.ending
 
 
-async def test_a_model_that_thinks_again_and_never_stops_has_no_answer(tmp_path):
-    async with Scripted("vllm", [r"<think>Easy.</think>\boxed{20} <think>No, \boxed{19}"]) as server:
-        assert (await first(server, tmp_path, ""))["base"].verdict == "no_answer"
+async def test_a_tag_that_the_answer_quotes_takes_nothing_from_it(tmp_path):
+    async with Scripted("vllm", [r"<think>Easy.</think>\boxed{19}, with no <think> and no </think> in it."]) as server:
+        assert (await first(server, tmp_path, ""))["base"].verdict == "correct"
 
 
 async def test_what_a_probing_method_makes_the_engine_read_again_is_counted(tmp_path):

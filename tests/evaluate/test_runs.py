@@ -173,7 +173,13 @@ async def test_a_fault_on_any_leg_loses_nothing(kind, fault, tmp_path):
             server.fault = leg, 40 if leg == 1 else 1, fault
             got = await first(server, tmp_path, "default,deer", out=tmp_path / str(leg))
         for name, rollout in got.items():
-            assert rollout.text[16:] == clean[name].text[16:] and rollout.tokens.total == clean[name].tokens.total
+            assert rollout.text[16:] == clean[name].text[16:]
+            went_on = any("probe was refused or failed" in each for each in rollout.warnings)
+            assert (
+                (name, rollout.retries) == ("default", 0)
+                if went_on
+                else rollout.tokens.total == clean[name].tokens.total
+            )
 
 
 async def test_replicas_share_the_work_within_their_limit_and_cover_for_one_that_dies(tmp_path):
@@ -268,12 +274,14 @@ async def test_replicas_of_different_models_are_refused(tmp_path):
             await first([one, two], tmp_path, "")
 
 
-async def test_a_prompt_that_the_engine_cut_short_is_flagged(tmp_path):
+async def test_a_prompt_that_the_engine_cut_short_is_not_scored_until_it_is_read_whole(tmp_path, capsys):
+    file = problems(tmp_path, "How many? " + "It is so. " * 90)
     async with Scripted("ollama", Toy()) as server:
-        server.reads_only = 5
-        got = await first(server, tmp_path, "", "Long " * 300)
-    assert "dropped the start" in got["base"].warnings[0]
-    assert any("had a warning" in note for note in Summary.of(tmp_path / "out").notes)
+        server.reads_only = 128
+        assert await run(server, file, "paper", failing=2) == {}
+        assert "read 128 tokens" in capsys.readouterr().err
+        server.reads_only = None
+        assert {each.verdict for each in (await run(server, file, "paper")).values()} == {"correct"}
 
 
 def test_a_full_disk_leaves_no_half_line(tmp_path):

@@ -6,13 +6,14 @@ import re
 
 from parts import RECHECK, SOLUTION
 
-from surefoot.control.exits import DEER_PROBE, DIFFICULTY_PROBE, DYNASOR_PROBE
+from surefoot.control.probes import DEER_PROBE
+from surefoot.control.rivals import DIFFICULTY_PROBE, DYNASOR_PROBE
 from surefoot.engines.base import Sampling
 from surefoot.evaluate import benchmarks, methods
-from surefoot.evaluate.evaluation import Plan, evaluate
+from surefoot.evaluate.evaluation import EvalSettings, evaluate
 from surefoot.jobs.progress import Progress
 from surefoot.records.runs import Folder
-from surefoot.text.thinking import TAGS
+from surefoot.text.formats import TAGS
 
 CHECKING = f"{RECHECK} Four times 6 is 24, and 24 minus 5 is 19.\n\nWait, 24 - 5 is 19. So the answer is 19. " + (
     "Counting by sixes gives 6, 12, 18 and 24, and taking 5 away leaves 19. " * 3
@@ -59,7 +60,7 @@ def problems(folder, *texts, count=0, name="toy"):
 async def run(servers, file, named, *, out=None, limit=None, samples=None, seed=0, failing=0, **options):
     """Evaluate in this process. Returns the rollouts by problem, sample and method."""
     out = out or file.with_name("out")
-    plan = Plan(
+    plan = EvalSettings(
         out=out,
         benchmarks=benchmarks.load([str(file)], None, limit, samples, print),
         methods=methods.choose(filter(None, named.split(",")), [], None),

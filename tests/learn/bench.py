@@ -11,11 +11,11 @@ from aiohttp import web
 from click.testing import CliRunner
 
 from surefoot.cli import surefoot
-from surefoot.control.exits import DEER_PROBE
+from surefoot.control.rivals import DEER_PROBE
 from surefoot.errors import SurefootError
 from surefoot.learn.labels import prompts
 from surefoot.learn.sources.corpus import read_corpus
-from surefoot.text.thinking import TAGS
+from surefoot.text.formats import TAGS
 
 CALM, ALARMED = "Let me double-check that.", "Wait, let me check that again, it seems off."
 LOOKALIKE = "I will check the list of numbers first."

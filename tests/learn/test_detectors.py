@@ -141,7 +141,7 @@ async def test_an_encoder_holds_up_no_other_stream_of_the_proxy(monkeypatch):
         return [float("double-check" in text) for _, text in questions]
 
     monkeypatch.setattr(Encoder, "chances", chances)
-    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 100)
+    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 100)
     async with serving(Upstream(), steering={"detector": str(FIXTURE), "tau": 0}) as caller:
         steered = asyncio.create_task(caller.ask(stream=True, surefoot="paper"))
         await asyncio.to_thread(asked.wait, 60)

@@ -20,8 +20,8 @@ import numpy as np
 from gguf.utility import SafetensorsLocal
 from parts import QUESTION, RECHECK, SOLUTION
 
-from surefoot.control.policies import CLOSING
-from surefoot.control.probing import ANSWER_PROBE
+from surefoot.control.policy import CLOSING
+from surefoot.control.probes import ANSWER_PROBE
 from surefoot.engines.inprocess import convert
 from surefoot.presets import SIGNAL
 

@@ -13,16 +13,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from parts import OUTPUT, RECHECK, SOLUTION, Keyword, controller
+from parts import OUTPUT, RECHECK, SOLUTION, Keyword, parts_of
 
 from surefoot import EngineError, Sampling, asolve, connect
 from surefoot.control.policies import Suppress
 from surefoot.control.protocols import Reading
-from surefoot.engines.base import Piece
 from surefoot.engines.inprocess.weights import find_gguf
 from surefoot.run.diagnose import diagnose
-from surefoot.run.loop import Run
-from surefoot.text.thinking import TAGS
+from surefoot.run.reply import Run
+from surefoot.text.formats import TAGS
 
 pytestmark = pytest.mark.live
 
@@ -50,20 +49,21 @@ class EverySentence(Keyword):
         return Reading(1.0, True)
 
 
-async def test_a_live_stream_is_cut_and_resumed_from_the_cache(engine):
+async def test_a_live_stream_is_cut_and_resumed_from_the_cache(engine, monkeypatch):
     """This model doesn't think, so its whole reply is taken for a thought and its first sentence for a recheck."""
-    watch = controller(policy=Suppress(0.8, "Next, the", 1000), detector=EverySentence(), opened=TAGS)
-    start = [Piece("Once upon a time, there", 6)]
-    run = Run(engine, STORY, lambda _: watch, Sampling(max_tokens=110, temperature=0), prefix=start)
-    reply = await run.finish()
+    parts = parts_of(policy=Suppress(0.8, "Next, the", 1000), detector=EverySentence())
+    async with engine.slot() as slot:
+        prompt = f"{await engine.render(STORY)}Once upon a time, there was a"
+        monkeypatch.setattr("surefoot.control.transcript.left_open", lambda _: TAGS)
+        reply = await Run(engine, Sampling(max_tokens=110, temperature=0)).finish(prompt, parts, slot)
     before, _, after = reply.text.partition(" Next, the")
-    assert len(before) > len(start[0].text) and after.strip() and reply.outcomes[0].status == "applied"
+    assert before and after.strip() and reply.outcomes[0].status == "applied"
     ledger = reply.tokens
-    assert ledger.discarded <= 2 and ledger.total <= 110
+    assert ledger.discarded <= 2 and ledger.kept + ledger.injected <= 110
     if engine.kind == "Ollama":  # it counts neither tokens nor cache hits
         assert ledger.estimated
     else:
-        assert ledger.kept + ledger.injected == pytest.approx(await engine.count(reply.text), abs=3)
+        assert ledger.kept + ledger.injected == pytest.approx(len(await engine.tokenize(reply.text)), abs=3)
         assert ledger.reread <= ledger.injected + (128 if engine.kind == "vLLM" else 2) < ledger.prompt / 2
 
 
@@ -80,7 +80,7 @@ async def test_the_model_makes_sense_and_characters_that_span_tokens_arrive_whol
         ) as pieces,
     ):
         pieces = [piece async for piece in pieces]
-    assert "a ∛ b" in "".join(piece.text for piece in pieces[:-2])
+    assert "a ∛ b" in "".join(piece.content for piece in pieces[:-2])
     assert sum(piece.tokens for piece in pieces) == 20 and pieces[-1].finish == "length"
     reply = await asolve(
         "What is the capital of France?", engine=engine, sampling=Sampling(max_tokens=60, temperature=0)

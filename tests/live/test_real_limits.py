@@ -31,7 +31,7 @@ ENGINES = {
 
 @pytest.mark.parametrize("name", ENGINES)
 async def test_a_steered_reply_is_held_to_what_an_unsteered_one_is(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 30)  # a busy test machine is no reason not to cut
+    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 30)  # a busy machine is no reason not to cut
     key = {"Authorization": f"Bearer {servers.KEY}"}
     with ENGINES[name](tmp_path) as url:
         async with serving(url, model="parrot") as proxy:

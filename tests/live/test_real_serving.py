@@ -30,8 +30,8 @@ def engine(request, tmp_path_factory):
 
 @pytest.fixture
 async def proxy(engine, monkeypatch):
-    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 30)  # a busy test machine is no reason not to cut
-    monkeypatch.setattr("surefoot.serve.trial.SECONDS", 120)  # nor is a first probe for which vLLM compiles
+    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 30)  # a busy machine is no reason not to cut
+    monkeypatch.setattr("surefoot.run.driver.PROBE_SECONDS", 120)  # nor is a first probe for which vLLM compiles
     async with serving(engine[1], model="parrot") as caller, caller.openai(servers.KEY) as client:
         caller.client, caller.engine = client, engine[0]
         yield caller
@@ -181,7 +181,7 @@ async def test_more_requests_than_the_engine_has_room_for(proxy):
 )
 async def test_a_template_that_opens_the_thought(name, flags, tmp_path, monkeypatch):
     """As those of QwQ and the R1 distills do."""
-    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 30)
+    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 30)
     template = (FOLDER / "chat_template.jinja").read_text().replace("assistant\\n' }}", "assistant\\n<think>\\n' }}")
     (tmp_path / "opens.jinja").write_text(template)
     with getattr(servers, name)(tmp_path, *flags, tmp_path / "opens.jinja") as url:

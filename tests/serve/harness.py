@@ -139,14 +139,14 @@ async def serving(*upstreams, model="toy", idle=True, **options):
             yield caller
             replicas = caller.proxy.fleet.replicas if idle else []
             await until(lambda: not any(each.open for each in scripted) and not (idle and _busy()))
-            await until(lambda: not any(replica.load or replica.link.legs for replica in replicas))
+            await until(lambda: not any(replica.load or replica.http.exchanges for replica in replicas))
         assert [text for each in scripted for text in each.unfaithful] == []
         assert '"event": "bug"' not in log_file.read_text(), log_file.read_text()
 
 
 def _busy():
     files = (frame.f_code.co_filename for task in asyncio.all_tasks() for frame in _frames(task.get_coro()))
-    return any(Path(file).name in ("dispatch.py", "strand.py") for file in files)
+    return any(Path(file).name in ("dispatch.py", "driver.py") for file in files)
 
 
 def _frames(coroutine):

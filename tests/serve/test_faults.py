@@ -21,7 +21,7 @@ ROUTES = [*((kind, CHAT) for kind in KINDS), ("ollama", "/api/chat")]
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr("surefoot.serve.strand.PAUSES", (0.001, 0.001))
+    monkeypatch.setattr("surefoot.serve.driver.PAUSES", (0.001, 0.001))
 
 
 def check(got, path=CHAT, answer=ANSWER):
@@ -88,8 +88,8 @@ async def test_a_lasting_fault_never_looks_like_an_answer(what, stream):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("status", [429, 500])
 async def test_a_resume_that_is_refused_after_the_first_leg_was_closed_is_tried_again(kind, status, monkeypatch):
-    for name in ("llamacpp._OVERLAP", "tokens.SGLang._overlap", "tokens.Vllm._overlap"):
-        monkeypatch.setattr(f"surefoot.serve.dialects.{name}", 0)
+    for name in ("llamacpp._OVERLAP", "sglang.SGLang.overlap", "vllm.Vllm.overlap"):
+        monkeypatch.setattr(f"surefoot.engines.{name}", 0)
     async with serving(upstream := Upstream(kind)) as proxy:
         (got,) = (await sweep(proxy, [upstream], status, [(1, 0)])).values()
     assert check(got) and got.thought.strip() == THOUGHTS[0] and len(upstream.legs) == 3
@@ -170,12 +170,12 @@ async def test_a_dead_replicas_thought_is_resumed_on_another(kind):
         dead, other = sorted(pair, key=lambda each: not each.legs)
         await dead.die()
         assert check(got := await asked) and got.report["steered"] and other.legs[0].written.startswith("<think>\nOkay")
-        await until(lambda: not proxy.proxy.fleet.replicas[pair.index(dead)].link.up)
+        await until(lambda: not proxy.proxy.fleet.replicas[pair.index(dead)].http.up)
         assert (await proxy.get("/health")).chunks == [{"status": "ok", "upstreams": 2, "up": 1}]
         assert (await proxy.ask(surefoot="off")).status == 200
         await other.die()
         assert (await proxy.ask()).status == 502
-        await until(lambda: not any(replica.link.up for replica in proxy.proxy.fleet.replicas))
+        await until(lambda: not any(replica.http.up for replica in proxy.proxy.fleet.replicas))
         assert (await proxy.get("/health")).status == 503
         await dead.start(dead.port)
         assert check(await proxy.ask(surefoot="paper"))
@@ -183,7 +183,7 @@ async def test_a_dead_replicas_thought_is_resumed_on_another(kind):
 
 @pytest.mark.parametrize("replicas", [1, 2])
 async def test_a_failed_health_check_moves_a_silent_request_only_if_there_is_a_better_place(replicas, monkeypatch):
-    monkeypatch.setattr("surefoot.serve.link.DOWN_SECONDS", 0.1)
+    monkeypatch.setattr("surefoot.engines.http.DOWN_SECONDS", 0.1)
     upstreams = [Upstream() for _ in range(replicas)]
     async with serving(*upstreams, check_seconds=0.05) as proxy:
         for upstream in upstreams:
@@ -204,7 +204,9 @@ async def test_a_route_that_steering_needs_is_broken(path, status):
     assert check(got) and got.said == ("forwarded", "cannot_resume")
 
 
-@pytest.mark.parametrize("part", ["detect.stacked.StackedDetector.reader", "experience.estimators.Regression.estimate"])
+@pytest.mark.parametrize(
+    "part", ["detect.detector.StackedDetector.reader", "experience.estimators.Regression.estimate"]
+)
 async def test_the_reply_goes_on_if_our_own_parts_fail(part, monkeypatch):
     class Reader:
         def read(self, sentence):

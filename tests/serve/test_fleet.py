@@ -21,10 +21,10 @@ async def test_a_locked_replica_that_comes_late_is_found_with_a_clients_key():
     async with serving(first, second, check_seconds=0.05) as proxy:
         replica = proxy.proxy.fleet.replicas[1]
         await second.die()
-        await until(lambda: not replica.link.up)
+        await until(lambda: not replica.http.up)
         assert (await proxy.ask(headers=KEY)).said == ("steered", None)
         await second.start(second.port)
-        await until(lambda: replica.link.up)
+        await until(lambda: replica.http.up)
         await proxy.ask(headers=KEY)
         await first.die()
         assert (await proxy.ask(headers=KEY)).said == ("steered", None) and second.legs
@@ -45,7 +45,7 @@ async def test_a_dead_spare_does_not_hide_the_others_answer(known):
     busy.faults["How many?"] = None, 0, 429
     async with serving(busy, dead, check_seconds=0.05 if known else 60) as proxy:
         await dead.die()
-        await until(lambda: not (known and proxy.proxy.fleet.replicas[1].link.up))
+        await until(lambda: not (known and proxy.proxy.fleet.replicas[1].http.up))
         undo = prefer_first(proxy)
         got = await proxy.ask()
         undo()
@@ -57,12 +57,12 @@ async def test_a_passing_fault_is_tried_again_rather_than_on_a_replica_that_is_d
     well.faults["How many?"] = 0, 20, "dies"
     async with serving(well, hung, check_seconds=0.05) as proxy:
         hung.broken |= {"/v1/models": 503, "/tokenize": "stalls"}
-        await until(lambda: not proxy.proxy.fleet.replicas[1].link.up)
+        await until(lambda: not proxy.proxy.fleet.replicas[1].http.up)
         assert (await asyncio.wait_for(proxy.ask(), 10)).content.strip() == ANSWER
 
 
 async def test_a_request_leaves_a_replica_that_hangs_while_it_renders(monkeypatch):
-    monkeypatch.setattr("surefoot.serve.link.DOWN_SECONDS", 0.1)
+    monkeypatch.setattr("surefoot.engines.http.DOWN_SECONDS", 0.1)
     hung, well = Upstream(), Upstream()
     hung.broken["/tokenize"] = "stalls"
     async with serving(hung, well, check_seconds=0.05) as proxy:
@@ -75,7 +75,7 @@ async def test_a_request_leaves_a_replica_that_hangs_while_it_renders(monkeypatc
 
 
 async def test_a_stalled_tokenizer_costs_the_cut_and_not_the_reply(monkeypatch):
-    monkeypatch.setattr("surefoot.serve.strand.PLAN_SECONDS", 0.2)
+    monkeypatch.setattr("surefoot.run.driver.PLAN_SECONDS", 0.2)
     upstream = Upstream()
     upstream.delay, upstream.pause = 0.002, 0.5
     async with serving(upstream) as proxy:
@@ -87,7 +87,7 @@ async def test_a_stalled_tokenizer_costs_the_cut_and_not_the_reply(monkeypatch):
 
 
 async def test_requests_do_not_queue_behind_a_stalled_probe(monkeypatch):
-    monkeypatch.setattr("surefoot.serve.probes.PATIENCE", 0.1)
+    monkeypatch.setattr("surefoot.run.capabilities.PATIENCE", 0.1)
     upstream = Upstream()
     upstream.pause, upstream.broken["/v1/completions"] = 0, "stalls"
     async with serving(upstream, timeout=1) as proxy:
@@ -116,7 +116,7 @@ async def test_browsers_get_their_preflight_and_the_merged_list():
 
 @pytest.mark.parametrize(("kind", "said"), [("vllm", ("watched", "busy")), ("llama.cpp", ("steered", None))])
 async def test_no_cut_is_made_behind_a_queue_unless_the_resume_can_skip_it(kind, said, monkeypatch):
-    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 0.25)
+    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 0.25)
     upstream = Upstream(kind)
     upstream.pause, upstream.faults["queued"] = 0.5, (0, 0, "stalls")
     async with serving(upstream) as proxy:
@@ -173,7 +173,7 @@ async def test_another_model_of_the_same_name_is_not_a_spare(kind):
         assert await answering(proxy, pair, "toy") == {0}
         assert (await proxy.logged("not_a_replica"))[0]["upstream"] == pair[1].url
         await pair[0].die()
-        await until(lambda: not proxy.proxy.fleet.replicas[0].link.up)
+        await until(lambda: not proxy.proxy.fleet.replicas[0].http.up)
         assert (await proxy.ask()).status == 502 and not pair[1].legs
 
 

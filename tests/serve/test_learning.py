@@ -210,7 +210,7 @@ def test_a_rarely_drawn_unit_outweighs_its_fellows_and_not_the_first_pool():
 
 
 async def test_replies_stop_piling_up_if_nothing_takes_them(seed, monkeypatch):
-    monkeypatch.setattr("surefoot.serve.journal.MOST_WAITING", 10)
+    monkeypatch.setattr("surefoot.serve.observe.log.MOST_WAITING", 10)
     async with serving(upstream_of(), control=1.0, **seed) as proxy:
         await proxy.ask()
         await proxy.ask()

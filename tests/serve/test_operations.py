@@ -15,9 +15,10 @@ from upstream import ANSWER, CHECK, CLOSING, KINDS, Upstream, script
 from surefoot import Pool, replay
 from surefoot.presets import POOL
 from surefoot.records.traces import read_traces
-from surefoot.serve import journal, savings
 from surefoot.serve.models import Models
-from surefoot.serve.payoff import HALF_LIFE, Payoff
+from surefoot.serve.observe import log as journal
+from surefoot.serve.observe import savings
+from surefoot.serve.replicas.cut_cost import HALF_LIFE, CutCost
 from surefoot.serve.settings import Settings
 
 LONG = script() | {"": script()[""].replace(CHECK, CHECK * 10)}
@@ -255,14 +256,14 @@ async def test_draining_lets_replies_finish_and_then_ends_them_with_an_error():
 
 def test_cuts_stop_while_they_would_cost_more_than_they_save(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("surefoot.serve.payoff.FREE_SECONDS", 0.25)
-    monkeypatch.setattr("surefoot.serve.payoff.time.monotonic", lambda: now[0])
-    payoff = Payoff()
-    payoff.sent("queued")
+    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 0.25)
+    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.time.monotonic", lambda: now[0])
+    cost = CutCost()
+    cost.sent("queued")
     now[0] = 20
-    assert not payoff.pays("end", 10, queues=True) and payoff.pays("end", 10, queues=False)
-    assert payoff.pays("end", 60, queues=True) and not payoff.pays("suppress", 60, queues=True)
-    payoff.heard("queued", resumed=True)
-    assert not payoff.pays("end", 10, queues=False)
+    assert not cost.is_worth_it("end", 10, queues=True) and cost.is_worth_it("end", 10, queues=False)
+    assert cost.is_worth_it("end", 60, queues=True) and not cost.is_worth_it("suppress", 60, queues=True)
+    cost.heard("queued", resumed=True)
+    assert not cost.is_worth_it("end", 10, queues=False)
     now[0] += 2 * HALF_LIFE
-    assert payoff.pays("end", 10, queues=False)
+    assert cost.is_worth_it("end", 10, queues=False)

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from parts import RECHECK, SOLUTION, tokens
 from upstream import AFTER_SIGNAL, ANSWER, CALL, CHECK, CLOSING, KINDS, TURN, Upstream, script
 
+from surefoot.engines.stream import DeltaReader
 from surefoot.presets import SIGNAL
-from surefoot.serve.chunks import Lines
-from surefoot.serve.stops import Stops
-from surefoot.serve.strand import MOST_CUTS
-from surefoot.text.thinking import HARMONY
+from surefoot.serve.driver import MOST_CUTS
+from surefoot.text.formats import HARMONY
+from surefoot.text.stops import Stops
 
 ENDED = f"{SOLUTION}{RECHECK} {CLOSING}"
 SIGNALLED = f"{SOLUTION}{RECHECK} {SIGNAL}{AFTER_SIGNAL}"
@@ -339,8 +339,8 @@ async def test_an_engine_that_starts_the_thought_again_is_found_out_before_any_c
 @pytest.mark.parametrize("kind", KINDS[:3])
 @pytest.mark.parametrize("status", [400, 429, 500])
 async def test_a_refused_resume_leaves_the_first_leg_running(kind, status, monkeypatch):
-    for name in ("llamacpp._OVERLAP", "tokens.SGLang._overlap"):
-        monkeypatch.setattr(f"surefoot.serve.dialects.{name}", 2)
+    for name in ("llamacpp._OVERLAP", "sglang.SGLang.overlap"):
+        monkeypatch.setattr(f"surefoot.engines.{name}", 2)
     upstream = unhurried(kind)
     upstream.faults["How many?"] = 1, 0, status
     async with serving(upstream) as proxy:
@@ -363,9 +363,9 @@ def test_stop_strings_do_not_depend_on_chunking(text, strings, size):
 @given(st.lists(st.integers(1, 40), min_size=1), st.sampled_from([b"\n", b"\r\n"]))
 def test_events_do_not_depend_on_where_the_network_splits_them(sizes, newline):
     data = 'data: {"a": "∛"}\n\n: ping\n\nevent: x\ndata:{"b": 1}\n\ndata: {"c": 2}\n\ndata: [DONE]\n\n'.encode()
-    data, lines, got = data.replace(b"\n", newline), Lines(), []
+    data, lines, got = data.replace(b"\n", newline), DeltaReader(), []
     while not lines.done:
         sizes.append(size := sizes.pop(0))
-        got += lines.feed(data[:size])
+        got += lines.chunks(data[:size])
         data = data[size:]
     assert got == ['{"a": "∛"}'.encode(), b": ping", b'{"b": 1}', b'{"c": 2}']

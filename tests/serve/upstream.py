@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from parts import RECHECK, SOLUTION, tokens
 
-from surefoot.control.policies import CLOSING
-from surefoot.control.probing import ANSWER_PROBE
+from surefoot.control.policy import CLOSING
+from surefoot.control.probes import ANSWER_PROBE
 from surefoot.presets import SIGNAL
-from surefoot.serve.probes import SAMPLE
+from surefoot.run.capabilities import SAMPLE
 
 KINDS = ("vllm", "sglang", "llama.cpp", "ollama")
 FIELDS = {"vllm": ("reasoning",), "sglang": ("reasoning_content",), "llama.cpp": ("reasoning_content",)}
@@ -23,6 +23,10 @@ AFTER_SIGNAL = " Nineteen it is."
 ANSWER = "She has 19 left ∛. Step 3 was easy."
 CALL = '<tool_call>{"name":"record","arguments":{"count":19}}</tool_call>'
 TURN = "<|im_start|>assistant\n"
+MARKS = dict.fromkeys(("<think>", "[THINK]", "<|channel>", "<|START_THINKING|>"), True) | dict.fromkeys(
+    ("</think>", "[/THINK]", "<channel|>", "<|END_THINKING|>", "<|START_TEXT|>", "<|END_TEXT|>"), False
+)
+"""What a parser takes off, and whether what follows is thought."""
 NO_LIMIT = 1 << 30
 _VOCABULARY, _NUMBERS = [], {}  # of every replica
 
@@ -302,7 +306,6 @@ class _Reply:
         parses = self.chat and body.get("separate_reasoning", True)
         self.fields = (default if server.fields is None else server.fields) if parses else ()
         self.keeps = self.fields or server.kind == "ollama" or body.get("skip_special_tokens") is False
-        self.keeps = self.keeps or "<|channel|>" in body.get("preserved_tokens", ())
         self.thinking = (
             prompt.rfind("<think>") > prompt.rfind("</think>") or "analysis" in prompt.rpartition("<|channel|>")[2][:8]
         )
@@ -310,13 +313,18 @@ class _Reply:
             prompt.endswith(TURN + server.opens) or not self.thinking
         )
 
+    def _prints(self, token):
+        special = token.startswith("<|") or (token in MARKS and "think>" not in token)
+        return self.keeps or not special or token in self.body.get("preserved_tokens", ())
+
     def deltas(self):
-        call, header = None, False
+        call, header, named = None, False, False
         for token in self.pieces:
             if not self.fields:
-                yield token, {"content": token if self.keeps or not token.startswith("<|") else ""}
-            elif token in ("<think>", "</think>"):
-                self.thinking, self.trimming = token == "<think>", self.server.kind in ("llama.cpp", "ollama")
+                yield token, {"content": token if self._prints(token) else ""}
+            elif token in MARKS or (token == "thought" and named):
+                self.thinking, self.trimming = MARKS.get(token, True), self.server.kind in ("llama.cpp", "ollama")
+                named = token == "<|channel>"
             elif token.startswith("<|") or header:
                 self.thinking = token == "analysis" or (self.thinking and token == "<|message|>")
                 header = token != "<|message|>"

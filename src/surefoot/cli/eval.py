@@ -14,10 +14,10 @@ from surefoot.cli.shared.terminal import notify
 from surefoot.engines.base import Sampling
 from surefoot.errors import SurefootError, require_extra
 from surefoot.evaluate import benchmarks, methods
-from surefoot.evaluate.evaluation import Plan, evaluate
+from surefoot.evaluate.evaluation import EvalSettings, evaluate
 from surefoot.evaluate.rollout import INSTRUCTION
 from surefoot.jobs.progress import Progress
-from surefoot.presets import OFF, check_choice
+from surefoot.presets import OFF, check_choice, overrides_of
 from surefoot.records.outputs import require_apart
 from surefoot.records.runs import BASE, Folder
 from surefoot.report.summary import Summary
@@ -41,7 +41,8 @@ _SETS = ", ".join(benchmarks.NAMED)
     multiple=True,
     metavar="NAME,...",
     help="A preset, base, always-end, full-suppress, ftm, ftm-selective, deer, deer-qwen3, dynasor, nowait, budget or "
-    "random. Parameters follow colons: paper:tau=0.9. Without it, the preset. base is always run.",
+    "random. Parameters follow colons: paper:tau=0.9. module:Name is a policy of your own. Without it, the "
+    "preset. base is always run.",
 )
 @click.option(
     "--experiment", multiple=True, metavar="tau|signals", help="The methods of the paper's Figure 5, or 6 and 7."
@@ -71,6 +72,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
     given |= _as_served(ctx, given["model"])
     named, experiments = options.split(given["named"]), options.split(given["experiment"])
     preset = check_choice(given["preset"]).replace(OFF, BASE)
+    named += filter(None, [given["policy"]])
     if not (named or experiments) or ctx.get_parameter_source("preset") is click.core.ParameterSource.COMMANDLINE:
         named.append(preset)
     cap = {} if given["max_tokens"] is None else {"max_tokens": given["max_tokens"]}
@@ -80,7 +82,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
     written = [run.manifest_file, run.rollouts_file, run.problems_file, *(out / name for name in REPORTS)]
     require_apart(written, (Path(each).expanduser() for each in read if each))
     reports = reports_in(out, overwrite)
-    plan = Plan(
+    plan = EvalSettings(
         out=out,
         sampling=Sampling(**cap, **{name: given[name] for name in ("temperature", "top_p", "top_k", "seed")}),
         methods=methods.choose(named, experiments, given["tau"], given["risk"]),
@@ -110,7 +112,6 @@ def _as_served(ctx: click.Context, model: str | None) -> dict[str, Any]:
     tables = {} if ctx.meta.get(options.UNNAMED) else ctx.meta.get(options.MODELS, {})
     if tables and model is None:
         raise SurefootError("The settings file has tables under [models]: give --model, so that the right one is used.")
-    own = tables.get(model, {})
-    own = {"risk": None} | own if "preset" in own else own
+    own = overrides_of(tables.get(model, {}))
     typed = click.core.ParameterSource.COMMANDLINE
     return {name: value for name, value in own.items() if ctx.get_parameter_source(name) is not typed}

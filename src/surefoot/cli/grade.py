@@ -11,11 +11,13 @@ import click
 
 from surefoot.cli.shared.terminal import Complaints, notify, show
 from surefoot.errors import SurefootError
-from surefoot.grading.grader import SECONDS, Grade, Grader, answer_of
+from surefoot.grading.grader import SECONDS, Grade, Grader
 from surefoot.records.problems import first_of, id_of, reference_of
 from surefoot.records.rows import Row
 from surefoot.records.runs import Verdict
 from surefoot.records.tables import read_table
+from surefoot.text.formats import closed_by, opened_by
+from surefoot.text.splitter import answer_of
 
 _RESPONSE = ("response", "output", "completion", "generation", "prediction", "modeloutput", "text")
 _AHEAD = 256  # rows
@@ -73,7 +75,7 @@ def command(
             for row in read_table(file, _RESPONSE, skip):
                 try:
                     response, cut = _response(row), first_of(row, ("finishreason", "finish")) == "length"
-                    tags["<think>" in response, "</think>" in response] += not cut
+                    tags[bool(opened_by(response)), bool(closed_by(response))] += not cut
                     answer = answer_of(response, opened or cut)
                     bare = answer != answer_of(response, True)
                     pending.append((id_of(row), grader.grade(answer, reference_of(row), complete=not cut), bare))

@@ -15,7 +15,7 @@ from surefoot.cli.shared import options, outputs, stages
 from surefoot.cli.shared.running import resumable
 from surefoot.cli.shared.terminal import notify, show
 from surefoot.engines.base import Engine
-from surefoot.engines.http import server_root, without_credentials
+from surefoot.engines.network import server_root, without_credentials
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.jobs.progress import Progress

@@ -15,7 +15,7 @@ from surefoot.errors import SurefootError
 from surefoot.evaluate.store import locked
 from surefoot.records.lessons import LearnFolder, drop, lessons_in
 from surefoot.records.rows import Row
-from surefoot.serve.journal import log
+from surefoot.serve.observe.log import log
 
 PAUSE = 60.0
 """The least seconds between rounds."""

@@ -16,7 +16,8 @@ from surefoot.errors import SurefootError
 from surefoot.presets import DATA, Steering
 from surefoot.records.served import located
 from surefoot.records.traces import DEER, RecordedProbe, Trace, read_traces
-from surefoot.run.replay import recorded_answers, shadow_events, thought_start
+from surefoot.run.replay import recorded_answers, shadow_events
+from surefoot.text.splitter import thought_start
 
 Fields = dict[str, Any]
 _INDENT = " " * 7

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -48,12 +47,12 @@ def command(ctx: click.Context, /, question: str, compare: bool, as_json: bool, 
         async with connect(engine, model, window=task.window, notify=notify) as opened:
             steered = task.steered(opened, screen.steered if screen else None)
             replies.append(steered.reply)
-            await steered.finish()
+            await task.finish(steered)
             if compare:
-                unsteered = task.unsteered(opened, steered, screen.unsteered if screen else None)
+                unsteered = task.unsteered(steered, screen.unsteered if screen else None)
                 if screen:
                     screen.start_unsteered(steered.reply)
-                await unsteered.finish()
+                await task.finish(unsteered)
 
     try:
         asyncio.run(run())
@@ -79,11 +78,11 @@ def _as_fields(reply: Reply, explain: bool) -> dict[str, Any]:
     fields = {
         name: getattr(reply, name) for name in ("model", "preset", "answer", "thinking", "text", "finish", "warnings")
     }
-    fields["tokens"] = {"total": reply.tokens.total, **asdict(reply.tokens)}
+    fields["tokens"] = {"total": reply.tokens.total, **reply.tokens.as_fields()}
     if reply.preset:
-        statuses = {outcome.decision.start: outcome.status for outcome in reply.outcomes}
+        statuses = {id(outcome.decision): outcome.status for outcome in reply.outcomes}
         fields["rechecks"] = [
-            as_fields(decision, explain) | {"outcome": statuses.get(decision.start)} for decision in reply.decisions
+            as_fields(decision, explain) | {"outcome": statuses.get(id(decision))} for decision in reply.decisions
         ]
     if reply.base:
         fields |= {"base": _as_fields(reply.base, explain), "saved": reply.saved}

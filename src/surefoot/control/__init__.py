@@ -1,1 +1,1 @@
-"""The Controller, its events and its policies. Text in, events out, no I/O. Standard library only."""
+"""Deciding and steering, with no I/O and no clock: the Controller, policies, and the state machine of one reply."""

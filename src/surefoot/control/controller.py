@@ -5,15 +5,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from surefoot.control.events import Conclusion, Decision, Event, Failure, Outcome, Probe, Question, Steer, Text
-from surefoot.control.judge import Judge, Judging, Verdict
-from surefoot.control.protocols import Detector, Estimator, Exit, ExitRule, Policy
+from surefoot.control.decider import Decider, Judgement, Judging
+from surefoot.control.events import Conclusion, Decision, Event, Failure, Outcome, Question, Status, Steer, Text
+from surefoot.control.policy import End, Policy, Thought, overrides
+from surefoot.control.probes import Probe
+from surefoot.control.protocols import Detector, Estimator
+from surefoot.control.request import Request
 from surefoot.errors import SurefootError
+from surefoot.text.formats import Format
 from surefoot.text.sentences import Sentences
-from surefoot.text.thinking import Format, Part, Splitter
+from surefoot.text.splitter import Part, Splitter
 
-NO_RECHECK = -1
-"""The number of a decision that an exit rule made."""
+
+class Parts(NamedTuple):
+    """What the Controller of one reply is made of."""
+
+    detector: Detector
+    estimator: Estimator
+    policy: Policy
+    request: Request
 
 
 class _Raised(NamedTuple):
@@ -32,27 +42,28 @@ class BaseController:
 
     def __init__(
         self,
-        detector: Detector,
-        estimator: Estimator,
-        policy: Policy,
+        parts: Parts | None,
         *,
         opened: Format | None = None,
         shadow: bool = False,
         strict: bool = False,
         can_cut: bool = True,
         defer: bool = False,
-        rule: ExitRule | None = None,
         probes: bool = False,
+        count: Callable[[], int] | None = None,
     ) -> None:
-        """`probes` is whether the driver answers a Probe. In shadow it is asked even when the thought is over."""
-        self._replaces = policy.replaces or rule is not None
-        if self._replaces and not can_cut:
-            raise SurefootError("This preset replaces text, which needs a driver that can cut the output.")
-        self._judge: Judge | None = Judge(detector, estimator, policy, rule)
-        self._probes = probes
+        """With no parts it only splits the output. `count` tells the tokens of that so far.
+
+        `probes` is whether the driver answers a Probe. In shadow it is asked even when the thought is over.
+        """
+        policy = parts.policy if parts else Policy()
+        if policy.takes_back and not can_cut:
+            raise SurefootError("This policy takes text back, which needs a driver that can cut the output.")
+        self.thought = Thought(parts.request if parts else Request(), count)
+        self._decider = parts and Decider(parts.detector, parts.estimator, policy, self.thought)
+        self._takes_back, self._glances, self._probes = policy.takes_back, overrides(policy, "on_text"), probes
         self._shadow, self._strict, self._can_cut, self._defer = shadow, strict, can_cut, defer
-        self._has_rule = rule is not None
-        self._unseen = False  # the unfinished sentence has grown since the rule saw it
+        self._unseen = False  # the unfinished sentence has grown since the policy saw it
         self._splitter = Splitter(opened)
         self._sentences = Sentences(eager=not can_cut)
         self._queue: deque[tuple[Part, str]] = deque()  # split, but not yet read
@@ -66,11 +77,21 @@ class BaseController:
         self._proposal: Steer | None = None
         self._asking: Judging | None = None
 
+    @property
+    def format(self) -> Format | None:
+        return self._splitter.format
+
+    @property
+    def thinking(self) -> bool:
+        """Whether the output that has been fed ends in a thought."""
+        return self._splitter.thinking
+
     def feed(self, text: str) -> list[Event]:
         """Take the next piece of the model's raw output. Feeding declines a proposal that is still open."""
         if self._closed:
             raise SurefootError("This Controller is closed: make a new one for each request.")
-        if self._flowing and "<" not in text and self._sentences.push_plain(text):
+        if self._flowing and self._splitter.signs.isdisjoint(text) and self._sentences.push_plain(text):
+            self._splitter.skip(text)
             if self._held:
                 text, self._skip = self._held[self._skip :] + text, 0
             words = text.rstrip() if self._may_cut else text
@@ -100,10 +121,10 @@ class BaseController:
 
     def decline(self) -> list[Event]:
         """Leave the output as the model wrote it."""
-        return self._advance([Outcome(self._take_proposal().decision, "declined")])
+        return self._advance([self._pass_over(self._take_proposal().decision, "declined")])
 
     def reply(self, result: object) -> list[Event]:
-        """Answer the open Question with what its `ask` returned, or the open Probe with what was generated.
+        """Answer the open Question with what its `ask` returned, or the open Probe with its TrialAnswer.
 
         None passes it over.
         """
@@ -126,23 +147,23 @@ class BaseController:
         self._flowing = False
         while not (self._proposal or self._asking):
             if sentence := sentences.pull():
-                if self._judge:
-                    self._pursue(self._judge.judge(sentence), None, events)
+                if self._decider:
+                    self._pursue(self._decider.judge(sentence), None, events)
             elif self._in_thought and queue and queue[0][0] == "thinking":
                 text = queue.popleft()[1]
                 sentences.push(text)
-                self._unseen = self._has_rule
+                self._unseen = self._glances
                 self._held, self._skip = self._held[self._skip :] + text, 0
             elif self._in_thought and (queue or self._closed):
                 sentences.close()
                 self._in_thought = False
-            elif self._in_thought and self._unseen and self._judge:
+            elif self._in_thought and self._unseen and self._decider:
                 self._unseen = False
-                self._pursue(self._judge.glance(sentences.start, sentences.unread), None, events)
+                self._pursue(self._decider.glance(sentences.start, sentences.unread), None, events)
             elif self._in_thought:
                 self._release(safe := self._safe(), events)
                 self._may_cut = safe is not None
-                self._flowing = not (self._replaces or self._splitter.holding)
+                self._flowing = not (self._takes_back or self._glances or self._splitter.holding)
                 break
             else:
                 self._release(None, events)
@@ -150,6 +171,7 @@ class BaseController:
                     break
                 if queue[0][0] == "thinking":
                     sentences.restart(self._released)
+                    self.thought.format = self._splitter.format or self.thought.format
                     self._in_thought = True
                 else:
                     part, text = queue.popleft()
@@ -159,9 +181,9 @@ class BaseController:
 
     def _safe(self) -> int | None:
         """The offset before which no cut can fall. None if none can fall anywhere."""
-        if self._shadow or not self._can_cut or self._judge is None or self._judge.ended:
+        if self._shadow or not self._can_cut or self._decider is None or self._decider.ended:
             return None
-        return self._sentences.start if self._replaces else self._sentences.settled
+        return self._sentences.start if self._takes_back else self._sentences.settled
 
     def _release(self, upto: int | None, events: list[Event]) -> None:
         end = len(self._held) if upto is None else self._skip + upto - self._released
@@ -173,70 +195,61 @@ class BaseController:
 
     def _pursue(self, judging: Judging, result: object, events: list[Event]) -> None:
         try:
-            while True:
-                work = judging.throw(result.error) if isinstance(result, _Raised) else judging.send(result)
-                if isinstance(work, Probe) and not (self._probes and (self._shadow or not self._too_late())):
-                    result = None
-                    continue
-                if isinstance(work, Probe) or self._defer:
-                    self._asking = judging
-                    events.append(work if isinstance(work, Probe) else Question(partial(_capture, work)))  # type: ignore[arg-type]
-                    return
-                result = work()
-        except StopIteration as done:
-            verdict = done.value
+            if judgement := self._work_on(judging, result, events):
+                self._announce(judgement, events)
         except Exception as error:
-            self._judge = None
+            self._decider = None
             if self._strict:
                 raise
             events.append(Failure(f"{type(error).__name__}: {error}"))
-            return
-        if verdict:
-            self._announce(verdict, events)
 
-    def _announce(self, verdict: Verdict, events: list[Event]) -> None:
-        candidate, decision, move, leave = verdict
-        if leave:
-            self._leave(leave, [event for event in (candidate, decision) if event], events)
-            return
-        if candidate:
-            self._release(candidate.end, events)
-            events.append(candidate)
-        if decision is None:
-            return
-        keep = decision.start if move and move.replace else decision.end
-        self._release(keep, events)
-        events.append(decision)
+    def _work_on(self, judging: Judging, result: object, events: list[Event]) -> Judgement | None:
+        """Until it is done, or the driver has to be asked."""
+        while True:
+            try:
+                work = judging.throw(result.error) if isinstance(result, _Raised) else judging.send(result)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            if isinstance(work, Probe) and not (self._probes and (self._shadow or not self._too_late())):
+                result = None
+            elif isinstance(work, Probe) or self._defer:
+                self._asking = judging
+                events.append(work if isinstance(work, Probe) else Question(partial(_capture, work)))  # type: ignore[arg-type]
+                return None
+            else:
+                result = work()
+
+    def _announce(self, judgement: Judgement, events: list[Event]) -> None:
+        decision, move = judgement.events[-1], judgement.move
         if move is None:
+            for event in judgement.events:
+                self._release(event.end, events)
+                events.append(event)
             return
-        assert self._splitter.format
-        if self._passes(decision, events):
+        assert isinstance(decision, Decision)
+        sentence, format = self.thought.sentence, self.thought.format
+        keep, first = decision.end if move.at is None else move.at, sentence.start if self._takes_back else sentence.end
+        if not first <= keep <= sentence.end:
+            raise ValueError("`at` must lie in the sentence, and before its end only if the policy sets `takes_back`")
+        self._release(keep, events)
+        events += judgement.events
+        if self._shadow or self._too_late():
+            events.append(self._pass_over(decision, "shadow" if self._shadow else "late"))
             return
         if not self._can_cut:  # whitespace that came with the full stop has to stay
             self._release(None, events)
-        spaced = move.replace or self._released > keep
-        text = move.text if spaced else f" {move.text}"
-        if move.action == "end":
-            text += self._splitter.format.ending
-        self._proposal = Steer(self._released, text, decision)
+        spaced = move.at is not None or self._released > keep or not move.text
+        text, kind = move.text if spaced else f" {move.text}", Steer
+        if isinstance(move, End):
+            text, kind = text + format.ending + (move.answer or ""), Steer if move.answer is None else Conclusion
+        self._proposal = kind(self._released, text, decision)
         events.append(self._proposal)
 
-    def _leave(self, leave: Exit, seen: list[Event], events: list[Event]) -> None:
-        self._release(leave.keep, events)
-        decision = Decision(leave.keep, leave.keep, "", NO_RECHECK, 0.0, None, None, (), "end", leave.reason)
-        events += [*seen, decision]
-        if not self._passes(decision, events):
-            assert self._splitter.format
-            text = leave.closing + self._splitter.format.ending + (leave.answer or "")
-            self._proposal = (Steer if leave.answer is None else Conclusion)(self._released, text, decision)
-            events.append(self._proposal)
-
-    def _passes(self, decision: Decision, events: list[Event]) -> bool:
-        """Whether a decision goes by without a proposal."""
-        passes = self._shadow or self._too_late()
-        if passes:
-            events.append(Outcome(decision, "shadow" if self._shadow else "late"))
-        return passes
+    def _pass_over(self, decision: Decision, status: Status) -> Outcome:
+        """A thought that was not ended after all may be ended later. In shadow, the first ending is taken as made."""
+        if self._decider and status != "shadow":
+            self._decider.reopen()
+        return Outcome(decision, status)
 
     def _too_late(self) -> bool:
         if not (self._in_thought and self._splitter.thinking) or self._closed:

@@ -1,10 +1,10 @@
 """What a Controller returns. Later releases may add events and fields: ignore those you don't know."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from surefoot.text.thinking import Part
+from surefoot.text.splitter import Part
 
 Action = Literal["keep", "suppress", "end", "cooldown", "abstain", "after_end"]
 Status = Literal["applied", "late", "declined", "shadow"]
@@ -44,18 +44,24 @@ class TrialAnswer:
 
     answer: str
     confidence: float | None
-    """None if the engine gave no log-probabilities."""
+    """The mean probability of the answer's tokens. None if the engine gave no log-probabilities."""
+    text: str = field(default="", compare=False, repr=False)
+    """All that was generated, of which `answer` is what went into the box."""
+    logprobs: tuple[float, ...] = field(default=(), compare=False, repr=False)
+
+    def as_fields(self) -> dict[str, Any]:
+        return {"answer": self.answer, "confidence": self.confidence}
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """What the policy makes of one onset sentence. Without probes, it never depends on how the text was chunked."""
+    """What the policy makes of an onset, or does elsewhere. Without probes, chunking never changes one."""
 
     start: int
     end: int
     sentence: str
     recheck: int
-    """Counts from 0. Adjacent onset sentences are one recheck, and share their number and estimate."""
+    """Counts from 0. Adjacent onset sentences are one recheck, and share their number and estimate. Else -1."""
     score: float
     """The detector's probability that the sentence starts a recheck."""
     p_unnecessary: float | None
@@ -100,36 +106,8 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
-class Probe:
-    """A side branch for the driver to generate: the first `keep` characters of the output, then `text`.
-
-    Reply with a Probed, or with None if it can't be done. Only a driver that says it can probe is asked.
-    """
-
-    keep: int
-    text: str
-    max_tokens: int
-    temperature: float = 0.0
-    logprobs: bool = False
-    enough: Callable[[str], bool] | None = None
-    """Whether what has been generated so far will do."""
-    optional: bool = False
-    """Whether the reply is to go on if the engine refuses it."""
-
-
-@dataclass(frozen=True, slots=True)
-class Probed:
-    text: str
-    logprobs: tuple[float, ...] = ()
-
-
-FAILED = Probed("")
-"""The reply to an optional probe that was sent and came to nothing."""
-
-
-@dataclass(frozen=True, slots=True)
 class Failure:
-    """Detection or retrieval failed. The rest of the output passes through unsteered."""
+    """Detection, retrieval or the policy failed. The rest of the output passes through unsteered."""
 
     message: str
 

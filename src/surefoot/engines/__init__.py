@@ -5,9 +5,12 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from surefoot.engines.base import Engine
 from surefoot.errors import EngineError
+
+if TYPE_CHECKING:
+    from surefoot.engines.base import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 _EXTRAS = {"local": ("xllamacpp", "huggingface_hub", "gguf"), "transformers": ("transformers", "torch")}
@@ -26,7 +29,7 @@ async def connect(
     window: int = 16384,
     slots: int = 1,
     notify: Callable[[str], None] = _to_stderr,
-) -> AsyncIterator[Engine]:
+) -> AsyncIterator["Engine"]:
     """Open an engine: "local" (the default), "transformers", or the URL of a llama.cpp, Ollama, vLLM or SGLang server.
 
     `api_key` defaults to $SUREFOOT_API_KEY.
@@ -41,9 +44,9 @@ async def connect(
         )
     opened: Engine
     if engine == "local":
-        from surefoot.engines.inprocess.embedded import Local
+        from surefoot.engines.inprocess.embedded import Embedded
 
-        opened = await Local.start(model or DEFAULT_MODEL, notify, window, slots)
+        opened = await Embedded.start(model or DEFAULT_MODEL, notify, window, slots)
     elif engine == "transformers":
         from surefoot.engines.inprocess.transformers import Transformers
 

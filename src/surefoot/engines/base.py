@@ -1,15 +1,19 @@
 """The one interface that every engine sits behind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
+from surefoot.control.legs import Delta, Leg, Prompt
 from surefoot.control.request import Messages
+from surefoot.engines.stream import GeneratorStream, Stream
 from surefoot.errors import SurefootError
+from surefoot.text.formats import format_of_prompt
 
-Finish = Literal["stop", "length"]
+Body = dict[str, Any]
+Ids = Sequence[int]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,25 +43,70 @@ class Sampling:
             raise SurefootError(f"seed must be from 0 to {2**31 - 1}, not {self.seed}.")
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """Some whole characters of a completion, and whatever the engine reported with them."""
+class ServerRules(NamedTuple):
+    """What a server imposes on each request by itself, and so would impose afresh on each leg."""
 
-    text: str
-    tokens: int = 1
-    """Tokens generated since the previous piece."""
-    finish: Finish | None = None
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    """How many of the prompt's tokens came from the prefix cache."""
-    logprobs: tuple[float, ...] = ()
-    """Of its tokens, before temperature and truncation, if they were asked for."""
+    limit: int | None = None
+    """The tokens that a request gets if it gives no limit."""
+    capped: bool = False
+    """Whether it can't ask for more."""
+    must_think: bool = False
+    """Whether it may not end before it has closed a thought."""
+
+
+@dataclass(kw_only=True)
+class EngineRequest:
+    """One reply, as an engine needs to know it for all of its legs: a client's request, or surefoot's own."""
+
+    route: Literal["chat", "completion", "ollama"] = "chat"
+    path: str = ""
+    query: str = ""
+    body: Body = field(default_factory=dict)
+    headers: Mapping[str, str] | None = None
+    """A client's. Without them, the engine's own key is sent."""
+    sampling: Sampling | None = None
+    """Set for surefoot's own, whose first leg is raw text like the others."""
+    limits: dict[str, int] = field(default_factory=dict)
+    """By field, since no engine reads them all."""
+    tools: bool = False
+    constrained: bool = False
+    """Whether a grammar holds the answer: for a schema, or for a call that must be made."""
+    whole_prompt: bool = True
+    """Whether all of the rendered text is wanted, and not only its end."""
+    choice: int = 0
+    prompt: Prompt = field(default_factory=Prompt)
+    rules: ServerRules = ServerRules()  # noqa: RUF009 - it is a tuple
+    slot: int | None = None
+    mark: int | None = None
+    """By which its slot can be found."""
+    can_move: Callable[[], bool] = bool
+    spent: int = 0
+    """Tokens generated to find out what the engine can do."""
+
+    @property
+    def structured(self) -> str | None:
+        """Why the engine has to parse or constrain the answer, as a reason for the client."""
+        return "tools" if self.tools else "schema" if self.constrained else None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A leg, as it is sent."""
+
+    leg: Leg
+    path: str = ""
+    body: Body = field(default_factory=dict)
+    raw: bool = True
+    """Whether its reply is bare text with the markers in it, from another route than the client's."""
+    overlap: float = 0.0
+    """Seconds for which the leg before it may stay open, so that a refusal loses nothing."""
+    queues: bool = True
 
 
 class Engine(ABC):
-    """Renders a chat once, then continues raw text.
+    """One model on one engine. It renders a chat once, and every resumed leg goes on from that.
 
-    Chat endpoints can't resume a thought, since templates strip or close it. So every leg is a raw completion.
+    A server overrides `call` and `open`. An engine that only continues text overrides `complete`.
     """
 
     kind: str
@@ -66,27 +115,51 @@ class Engine(ABC):
     """Tokens of prompt and output that fit, where the engine tells."""
     slots: int | None = None
     """How many requests `slot` lets in at once. None if the engine has a queue and a shared cache of its own."""
+    shares_cache = False
+    """Whether a request can use the cache of one that is still running."""
     window_advice = "Start the engine with a larger context."
     cache_advice = "Check that its prompt cache is on. Models with sliding-window or recurrent layers may not have one."
 
-    @abstractmethod
     async def render(self, messages: Messages) -> str:
-        """Apply the model's chat template, up to the start of the assistant's turn."""
+        """Apply the model's chat template, up to the start of the assistant's turn, with thinking on."""
+        prompt = await self._render(messages, {})
+        format = format_of_prompt(prompt)
+        return await self._render(messages, dict.fromkeys(format.switches, True)) if format.off_by_default else prompt
 
-    async def count(self, text: str) -> int | None:
-        """Tokens in `text`, or None if this engine can't say."""
-        tokens = await self.tokenize(text)
-        return None if tokens is None else len(tokens)
+    @abstractmethod
+    async def _render(self, messages: Messages, switches: Body) -> str: ...
 
-    async def tokenize(self, text: str) -> list[int] | None:
-        """The ids of `text`, or None if this engine has none to give. It then can't ban tokens either."""
+    async def tokenize(self, text: str, request: EngineRequest | None = None, start: bool = False) -> Ids | None:
+        """None if the engine can't, and then it can't ban tokens either. `start` is for a prompt, which gets a BOS."""
         return None
 
+    async def request(self, prompt: str, sampling: Sampling, slot: int | None = None) -> EngineRequest:
+        """For a prompt that `render` made."""
+        return EngineRequest(prompt=Prompt(prompt), sampling=sampling, slot=slot)
+
+    async def locate(self, request: EngineRequest) -> None:  # noqa: B027
+        """Find out where the running leg is, if the next one has to be sent there."""
+
+    async def window_for(self, request: EngineRequest) -> int | None:
+        return self.window
+
+    def call(self, request: EngineRequest, leg: Leg) -> Call | None:
+        """None if the answer would not come out as the client asked for it."""
+        return Call(leg)
+
+    async def open(self, request: EngineRequest, call: Call) -> Stream:
+        leg, sampling = call.leg, request.sampling
+        assert sampling and leg.limit
+        if leg.temperature is not None:
+            sampling = replace(sampling, temperature=leg.temperature, logprobs=leg.logprobs)
+        prompt = request.prompt.text + leg.written.whole
+        return GeneratorStream(self.complete(prompt, replace(sampling, max_tokens=leg.limit), request.slot))
+
     @abstractmethod
-    def complete(self, prompt: str, sampling: Sampling, slot: int | None = None) -> AsyncGenerator[Piece, None]:
+    def complete(self, prompt: str, sampling: Sampling, slot: int | None = None) -> AsyncGenerator[Delta, None]:
         """Stream a continuation with its special tokens kept. Closing the generator aborts it.
 
-        The last piece has `finish` set, unless the engine broke off.
+        Some delta has `finish` set, unless the engine broke off.
         """
 
     @asynccontextmanager

@@ -1,4 +1,4 @@
-"""The proxy and the certificates that the usual variables choose for a server.
+"""A server's address, and the proxy and the certificates that the usual variables choose for it.
 
 aiohttp's `trust_env` is not used: it sends loopback requests to the proxy, and adds ~/.netrc to a bearer token.
 """
@@ -16,7 +16,25 @@ from surefoot.errors import EngineError
 _BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
-def is_loopback(server: SplitResult) -> bool:
+def server_root(url: str) -> SplitResult | None:
+    """The address of a server, given with or without its scheme and /v1. None if it is not one."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return None
+    if not usable or url.isalpha():  # a bare word is an engine's name, not its address
+        return None
+    if "@" in parts.path.replace("/@", "") + parts.fragment:  # a password with / or # in it, taken for a host
+        return None
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/v1"), query="", fragment="")
+
+
+def without_credentials(parts: SplitResult) -> str:
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+def is_this_machine(server: SplitResult) -> bool:
     host = (server.hostname or "").rstrip(".")
     with suppress(ValueError):
         return ip_address(host).is_loopback or ip_address(host).is_unspecified
@@ -27,7 +45,7 @@ def proxy_for(server: SplitResult) -> str | None:
     """None for this machine, whose address would mean another to a proxy."""
     proxies = getproxies()
     scheme = server.scheme if server.scheme in proxies else "all"
-    if scheme not in proxies or is_loopback(server) or _exempt(server, proxies.get("no", "")):
+    if scheme not in proxies or is_this_machine(server) or _exempt(server, proxies.get("no", "")):
         return None
     proxy = proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}"
     with suppress(ValueError):

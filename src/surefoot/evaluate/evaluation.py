@@ -11,7 +11,7 @@ from typing import Any
 from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import EngineError, SurefootError
 from surefoot.evaluate.benchmarks import BenchmarkSubset
-from surefoot.evaluate.leg_cache import Branches
+from surefoot.evaluate.leg_cache import LegCache
 from surefoot.evaluate.methods import Method, nowait_tokens
 from surefoot.evaluate.rollout import INSTRUCTION, Sample, Setup, roll_out
 from surefoot.evaluate.store import RunStore, open_store
@@ -31,7 +31,7 @@ _GRADERS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class EvalSettings:
     out: Path
     benchmarks: Sequence[BenchmarkSubset]
     methods: Sequence[Method]
@@ -48,7 +48,7 @@ class Plan:
     concurrency: int | None = None
 
 
-async def evaluate(plan: Plan, progress: Progress) -> int:
+async def evaluate(plan: EvalSettings, progress: Progress) -> int:
     """Returns how many rollouts failed."""
     steerings = {  # with each method's risk, so that one which the pool can't bound is refused at once
         each.files: Steering.of(each.files, None, plan.pool, plan.detector, each.parameters.get("risk"))
@@ -92,7 +92,7 @@ def cap_for(engines: Sequence[Engine]) -> int:
     return min([CAP, *(max(window - replicas.PROMPT_ROOM, window // 2) for window in windows)])
 
 
-async def _settings(plan: Plan, setup: Setup, engines: Sequence[Engine]) -> dict[str, Any]:
+async def _settings(plan: EvalSettings, setup: Setup, engines: Sequence[Engine]) -> dict[str, Any]:
     sampling = setup.sampling
     window = min((engine.window for engine in engines if engine.window), default=None)
     return {
@@ -114,7 +114,7 @@ def digest_of(path: FilePath) -> str:
         return file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _notes(plan: Plan) -> list[str]:
+def _notes(plan: EvalSettings) -> list[str]:
     kinds, notes = {method.kind for method in plan.methods}, []
     if "paper" in kinds and not plan.pool:
         notes.append("`paper` used the shipped, model-labelled pool of several models. The paper's is the model's own.")
@@ -133,7 +133,7 @@ def _notes(plan: Plan) -> list[str]:
 
 class _Evaluation:
     def __init__(
-        self, plan: Plan, setup: Setup, store: RunStore, steerings: dict[str, Steering], progress: Progress
+        self, plan: EvalSettings, setup: Setup, store: RunStore, steerings: dict[str, Steering], progress: Progress
     ) -> None:
         self._plan, self._setup, self._store, self._steerings, self._progress = plan, setup, store, steerings, progress
         self._holdouts = {pool: Holdout(pool) for pool in {each.pool for each in steerings.values()}}
@@ -186,7 +186,7 @@ class _Evaluation:
 
         async def one(method: Method) -> None:
             try:
-                self._store.add(await roll_out(self._setup, samples[method.files], method, branches))
+                self._store.add(await roll_out(self._setup, samples[method.files], method, cache))
             except EngineError as error:
                 faults.append(error)
             else:
@@ -195,7 +195,7 @@ class _Evaluation:
 
         async with engine.slot() as slot:
             prompt = await engine.render(self._setup.messages(problem.problem))
-            branches = Branches(path, engine, slot, prompt, permits.stream, self._progress.count)
+            cache = LegCache(path, engine, slot, prompt, permits.stream, self._progress.count)
             try:
                 async with together() as group:
                     for method in [self._methods[name] for name in job.methods]:
@@ -203,7 +203,7 @@ class _Evaluation:
                         if engine.slots is not None:  # they take turns on the slot that has their common start
                             await task
             finally:
-                branches.save()
+                cache.save()
         if faults:
             raise faults[0]
-        await asyncio.to_thread(branches.compact)
+        await asyncio.to_thread(cache.compact)

@@ -16,8 +16,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from surefoot.control.legs import Delta
 from surefoot.control.request import Messages
-from surefoot.engines.base import Engine, Finish, Piece, Sampling
+from surefoot.engines.base import Body, Engine, EngineRequest, Ids, Sampling
 from surefoot.records import atomic, journal
 
 SAVE_SECONDS = 2.0
@@ -35,28 +36,28 @@ class Stretch(Struct, omit_defaults=True):
     sizes: list[int]
     tokens: list[int]
     ms: list[int]
-    finish: Finish | None = None
+    finish: str | None = None
     logprobs: list[tuple[float, ...]] = []
     read: Read = (None, None)
     reopened: dict[int, Read] = {}
 
 
 @dataclass
-class Leg:
+class StoredLeg:
     key: str
     texts: list[str] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     ms: list[int] = field(default_factory=list)
     """How long each piece took to come."""
     logprobs: list[tuple[float, ...]] = field(default_factory=list)
-    finish: Finish | None = None
+    finish: str | None = None
     read: Read = (None, None)
     reopened: dict[int, Read] = field(default_factory=dict)
     """The same for each later stream, by the piece that it began with."""
     saved: int = 0
     readers: int = 0
     stream: AsyncGenerator[None, None] | None = None
-    leader: "Branch | None" = None
+    leader: "CachedEngine | None" = None
     """The reader that pulls the stream."""
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -74,7 +75,7 @@ class Leg:
         )
 
 
-class Branches:
+class LegCache:
     """`permit` is held for as long as a stream is open. `count` hears of the tokens that the engine really made."""
 
     def __init__(
@@ -88,8 +89,8 @@ class Branches:
     ) -> None:
         self.engine, self.prompt = engine, prompt
         self._path, self._slot, self._permit, self._count = path, slot, permit, count
-        self._places: dict[str, tuple[Leg, int]] = {}  # where legs start, and where a reader has left one
-        self._growing: dict[str, Leg] = {}
+        self._places: dict[str, tuple[StoredLeg, int]] = {}  # where legs start, and where a reader has left one
+        self._growing: dict[str, StoredLeg] = {}
         self._saved_at = time.monotonic()
         for _, stretch in journal.read(path, Stretch, repair=True):
             leg, at = self.find(stretch.leg)[0], 0
@@ -102,10 +103,10 @@ class Branches:
             leg.reopened |= stretch.reopened
             leg.finish, leg.read, leg.saved = stretch.finish, stretch.read, len(leg.texts)
 
-    def find(self, key: str) -> tuple[Leg, int]:
-        return self._places.get(key) or self._places.setdefault(key, (Leg(key), 0))
+    def find(self, key: str) -> tuple[StoredLeg, int]:
+        return self._places.get(key) or self._places.setdefault(key, (StoredLeg(key), 0))
 
-    def bookmark(self, key: str, leg: Leg, index: int) -> None:
+    def bookmark(self, key: str, leg: StoredLeg, index: int) -> None:
         self._places.setdefault(key, (leg, index))
 
     def save(self) -> None:
@@ -116,12 +117,18 @@ class Branches:
         self._growing.clear()
         self._saved_at = time.monotonic()
 
+    def forget(self, leg: StoredLeg) -> None:
+        """Drop a leg that was made from a truncated prompt, so that it is made again once the engine has room."""
+        self._places = {key: place for key, place in self._places.items() if place[0] is not leg}
+        self._growing.pop(leg.key, None)
+        self.compact()
+
     def compact(self) -> None:
         """Write the file again with a line for each leg, which makes it several times smaller."""
         legs = {leg.key: leg for leg, _ in self._places.values() if leg.texts}
         atomic.write(self._path, journal.lines(leg.stretch(0) for leg in legs.values()))
 
-    async def grow(self, leg: Leg, prompt: str, sampling: Sampling, warm: str) -> AsyncGenerator[None, None]:
+    async def grow(self, leg: StoredLeg, prompt: str, sampling: Sampling, warm: str) -> AsyncGenerator[None, None]:
         """Add a piece at each step. `warm` is first put into the cache, off the clock."""
         start = len(leg.texts)
         if sampling.seed is not None:  # or every leg would draw the same random numbers
@@ -134,7 +141,7 @@ class Branches:
             async with aclosing(self.engine.complete(prompt, sampling, self._slot)) as pieces:
                 async for piece in pieces:
                     now = time.monotonic()
-                    leg.texts.append(piece.text)
+                    leg.texts.append(piece.content)
                     leg.tokens.append(piece.tokens)
                     leg.ms.append(round(now * 1000) - round(last * 1000))
                     if sampling.logprobs:
@@ -143,39 +150,41 @@ class Branches:
                         leg.reopened[start] = piece.prompt_tokens, piece.cached_tokens
                     else:
                         leg.read = piece.prompt_tokens, piece.cached_tokens
-                    leg.finish, last = piece.finish, now
+                    leg.finish, last = piece.finish or leg.finish, now
                     self._growing[leg.key] = leg
                     self._count(piece.tokens)
                     if now - self._saved_at > SAVE_SECONDS:
                         self.save()
-                    if not piece.finish:  # what follows the last token comes at once, and has the cache's report
+                    if not leg.finish:  # what follows the last token comes at once, and has the cache's report
                         yield
 
 
-class Branch(Engine):
+class CachedEngine(Engine):
     """The engine as one method sees it. Methods with the same `family` share their legs."""
 
-    def __init__(self, branches: Branches, family: str) -> None:
-        self._branches, self._family = branches, family
-        engine = self._engine = branches.engine
+    def __init__(self, cache: LegCache, family: str) -> None:
+        self._cache, self._family = cache, family
+        engine = self._engine = cache.engine
         self.kind, self.model, self.window = engine.kind, engine.model, engine.window
         self.window_advice = engine.window_advice
         self.ms = 0
         """How long its pieces took to come, whichever method they were first made for."""
         self._trail = ""  # what the engine's slot would hold, had this method made its last leg itself
         self._borrowed = False
+        self.last = StoredLeg("")
 
-    async def render(self, messages: Messages) -> str:
-        return self._branches.prompt
+    async def _render(self, messages: Messages, switches: Body) -> str:
+        return self._cache.prompt
 
-    async def count(self, text: str) -> int | None:
-        return await self._engine.count(text)
+    async def tokenize(self, text: str, request: EngineRequest | None = None, start: bool = False) -> Ids | None:
+        return await self._engine.tokenize(text, start=start)
 
-    async def complete(self, prompt: str, sampling: Sampling, slot: int | None = None) -> AsyncGenerator[Piece, None]:
-        branches = self._branches
-        leg, start = branches.find(self._key(prompt, sampling))
+    async def complete(self, prompt: str, sampling: Sampling, slot: int | None = None) -> AsyncGenerator[Delta, None]:
+        cache = self._cache
+        leg, start = cache.find(self._key(prompt, sampling))
         texts, index, made, own, before = leg.texts, start, 0, False, sum(leg.tokens[:start])
         leg.readers += 1
+        self.last = leg
         try:
             while True:
                 if leg.leader not in (None, self) and (index == len(texts) or leg.finish):
@@ -186,25 +195,25 @@ class Branch(Engine):
                         read = cached = read + before  # the leg went on from here without a break, and re-read nothing
                     finish = leg.finish if index + 1 == len(texts) else None
                     logprobs = leg.logprobs[index] if leg.logprobs else ()
-                    piece = Piece(texts[index], leg.tokens[index], finish, read, cached, logprobs)
+                    piece = Delta(texts[index], leg.tokens[index], finish, read, cached, logprobs)
                     self.ms += leg.ms[index]
                     index, made = index + 1, made + piece.tokens
                     yield piece
                     if finish:
                         return
                 elif leg.finish or (leg.stream is None and made >= sampling.max_tokens):
-                    yield Piece("", 0, leg.finish or "length")
+                    yield Delta("", 0, leg.finish or "length")
                     return
                 else:
                     if leg.stream is None:
                         written = prompt + "".join(texts[start:])
                         rest = replace(sampling, max_tokens=sampling.max_tokens - made)
-                        leg.stream, own = branches.grow(leg, written, rest, self._missing(written, index > start)), True
+                        leg.stream, own = cache.grow(leg, written, rest, self._missing(written, index > start)), True
                     if not await self._pull(leg, leg.stream):
                         return  # the engine broke off
         finally:
             self._trail, self._borrowed = prompt + "".join(texts[start:index]), not own
-            branches.bookmark(self._key(self._trail, sampling), leg, index)
+            cache.bookmark(self._key(self._trail, sampling), leg, index)
             leg.readers -= 1
             if leg.leader is self:
                 leg.leader = None
@@ -213,7 +222,7 @@ class Branch(Engine):
                 stream, leg.stream = leg.stream, None
                 await stream.aclose()
 
-    async def _pull(self, leg: Leg, stream: AsyncGenerator[None, None]) -> bool:
+    async def _pull(self, leg: StoredLeg, stream: AsyncGenerator[None, None]) -> bool:
         """Whether the leg has grown or finished."""
         leg.leader = self
         try:
@@ -230,7 +239,7 @@ class Branch(Engine):
 
     def _key(self, prompt: str, sampling: Sampling) -> str:
         kind = self._family, sampling.temperature, sampling.logprobs, bool(sampling.banned)
-        return blake2b(f"{kind}{prompt[len(self._branches.prompt) :]}".encode(), digest_size=8).hexdigest()
+        return blake2b(f"{kind}{prompt[len(self._cache.prompt) :]}".encode(), digest_size=8).hexdigest()
 
     def _missing(self, prompt: str, replayed: bool) -> str:
         """What a slot would hold by now but may not, because other methods have used it since."""
@@ -239,4 +248,4 @@ class Branch(Engine):
         return prompt if replayed else commonprefix([prompt, self._trail])
 
     async def close(self) -> None:
-        self._branches.save()
+        self._cache.save()

@@ -1,4 +1,4 @@
-"""The methods that can be compared, how they are named, and what each hands to a Controller."""
+"""The methods that can be compared, how they are named, and the policy of each."""
 
 import asyncio
 import math
@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from surefoot.control import exits
-from surefoot.control.baselines import EndBlindly, Observe, SuppressBlindly
-from surefoot.control.policies import CLOSING
-from surefoot.control.protocols import Policy
+from surefoot.control import rivals
+from surefoot.control.policy import Observe, Policy
 from surefoot.detect.features import plainly_answers
 from surefoot.engines.base import Engine
 from surefoot.errors import SurefootError
-from surefoot.presets import PRESETS, SIGNAL, Preset, Steering, check_risk
+from surefoot.policy_loader import load_policy, names_a_policy, source_digest
+from surefoot.presets import DEFAULT, PRESETS, SIGNAL, Preset, Steering, check_risk
 from surefoot.records.runs import BASE
 
 SIGNALS = {"strong": SIGNAL, "weak": "I am not going to do that just now.", "onward": "Yes, that holds.\n\nSo,"}
@@ -30,6 +29,8 @@ EXPERIMENTS = {
     "signals": [f"full-suppress:signal={signal}:cooldown={rest}" for signal in ("strong", "weak") for rest in (3, 0)],
 }
 
+OWN = "policy"
+"""The kind of a user's own."""
 _SIGNALLING = {"signal": "strong", "cooldown": 3}
 
 
@@ -65,10 +66,14 @@ class Method:
 
     @classmethod
     def parse(cls, spelled: str, tau: float | None = None, risk: float | None = None) -> "Method":
+        if names_a_policy(spelled.strip()) and not _lacks_a_value(spelled):
+            return cls(load_policy(spelled.strip())[0], OWN, {})
         kind, *pairs = (part.strip().lower() for part in spelled.split(":"))
         kind = kind.replace("_", "-")
         if kind not in _DEFAULTS:
-            raise SurefootError(f"There is no method {kind[:40]!r}: choose from {', '.join(_DEFAULTS)}.")
+            raise SurefootError(
+                f"There is no method {kind[:40]!r}: choose from {', '.join(_DEFAULTS)}, or give module:Name."
+            )
         defaults, own = dict(_DEFAULTS[kind]), {}
         for pair in pairs:
             key, _, value = (part.strip() for part in pair.partition("="))
@@ -91,7 +96,7 @@ class Method:
     @property
     def files(self) -> str:
         """The preset whose estimates go into its record."""
-        return self.preset.name if self.preset else "paper"
+        return self.preset.name if self.preset else DEFAULT if self.kind == OWN else "paper"
 
     @property
     def needs_rate(self) -> bool:
@@ -104,41 +109,38 @@ class Method:
             described["signal_text"] = SIGNALS[described["signal"]]
         if self.preset:
             described |= {"preset": self.preset.name, "pool": pool, "signal": described.get("signal")}
+        if self.kind == OWN:
+            described |= {"source": source_digest(self.name), "pool": pool}
         if self.kind == "budget":
             described["tokens"] = self._budget(cap)
         return described
 
-    def steering(self, files: Steering) -> Steering | None:
-        """If it is a preset, that with its parameters."""
+    def policy(self, files: Steering, cap: int, seed: int, same: Callable[[str, str], bool]) -> Policy:
+        """For one rollout."""
         given, preset = self.parameters, self.preset
-        if preset is None:
-            return None
-        if preset.signal:
-            preset = replace(preset, signal=SIGNALS[given["signal"]], cooldown=given["cooldown"])
-        elif given["probes"] is not None:
-            preset = replace(preset, most_probes=given["probes"])
-        return replace(files, preset=preset, tau=given["tau"], risk=given.get("risk", preset.risk))
-
-    def baseline(self, seed: int) -> Policy:
-        """The policy of a method that is no preset."""
-        given = self.parameters
-        if "signal" in given:
-            return SuppressBlindly(given.get("rate", 1.0), seed, SIGNALS[given["signal"]], given["cooldown"])
-        return EndBlindly(CLOSING) if self.kind == "always-end" else Observe()
-
-    def rule(self, cap: int, length: Callable[[], int], same: Callable[[str, str], bool]) -> exits.Rule | None:
-        given = self.parameters
+        if preset:
+            if preset.signal:
+                preset = replace(preset, signal=SIGNALS[given["signal"]], cooldown=given["cooldown"])
+            elif given["probes"] is not None:
+                preset = replace(preset, most_probes=given["probes"])
+            return replace(files, preset=preset, tau=given["tau"], risk=given.get("risk", preset.risk)).policy()
         match self.kind:
+            case "full-suppress" | "random":
+                return rivals.SuppressBlindly(
+                    0, SIGNALS[given["signal"]], given["cooldown"], given.get("rate", 1), seed
+                )
+            case "always-end":
+                return rivals.EndBlindly()
             case "ftm" | "ftm-selective":
-                return exits.FirstTry(length=length, selective=self.kind != "ftm", states_answer=_states_answer)
+                return rivals.FirstTry(selective=self.kind != "ftm", states_answer=_states_answer)
             case "deer" | "deer-qwen3":
-                limit, closer = int(given["share"] * cap), None if self.kind == "deer" else "</think>"
-                return exits.Deer(length=length, threshold=given["threshold"], limit=limit, closer=closer)
+                limit = int(given["share"] * cap)
+                return rivals.Deer(threshold=given["threshold"], limit=limit, qwen3=self.kind != "deer")
             case "dynasor":
-                return exits.Dynasor(length=length, same=same, **given)
+                return rivals.Dynasor(same=same, **given)
             case "budget":
-                return exits.Budget(length=length, tokens=self._budget(cap))
-        return None
+                return rivals.Budget(self._budget(cap))
+        return load_policy(self.name)[1]() if self.kind == OWN else Observe()
 
     def _budget(self, cap: int) -> int:
         return int(self.parameters["tokens"] or max(cap // 4, 1))
@@ -179,6 +181,12 @@ def spellings(word: str) -> list[str]:
     """The forms in which a vocabulary may hold a word as one token."""
     leads = ("", " ", "\t", *".,-_(\"'*/", " (", ' "')
     return [lead + cased for cased in (word, word.capitalize(), word.upper()) for lead in leads]
+
+
+def _lacks_a_value(spelled: str) -> bool:
+    """Whether it is a method and its parameter, such as paper:tau, and no module and class."""
+    kind, key = spelled.strip().lower().split(":")[:2]
+    return key in _DEFAULTS.get(kind, ())
 
 
 def _states_answer(sentence: str) -> bool:

@@ -1,21 +1,22 @@
 """Run one method on one sample, and make its record."""
 
 import asyncio
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from itertools import groupby
 from zlib import crc32
 
-from surefoot.control.controller import NO_RECHECK, BaseController
-from surefoot.control.events import Decision, Event, Text, TrialAnswer
+from surefoot.control.decider import NO_RECHECK
+from surefoot.control.events import Decision, Text, TrialAnswer
 from surefoot.control.request import Messages, Request
+from surefoot.control.rivals import Prober
 from surefoot.engines.base import Sampling
-from surefoot.evaluate.leg_cache import Branch, Branches
+from surefoot.errors import TruncatedError
+from surefoot.evaluate.leg_cache import CachedEngine, LegCache
 from surefoot.evaluate.methods import Method
-from surefoot.grading.grader import Grader, answer_of
+from surefoot.grading.grader import Grader
 from surefoot.presets import Steering
 from surefoot.records.runs import Mark, Problem, Rollout, Tokens
-from surefoot.run.loop import Run
-from surefoot.run.reply import Ledger
-from surefoot.text.thinking import left_open
+from surefoot.run.reply import Run
 
 INSTRUCTION = "Put the final answer in \\boxed{}."
 NEIGHBOURS = 5
@@ -57,52 +58,30 @@ class Sample:
     retries: int
 
 
-class _Layout:
-    """Notes where text was injected, and what had been spent when the thought closed."""
-
-    def __init__(self) -> None:
-        self.ledger = Ledger()
-        self.injected: list[tuple[int, int]] = []
-        self.thinking: int | None = 0
-        """None while the thought is open."""
-        self._at = 0
-
-    def hear(self, event: Event) -> None:
-        if not isinstance(event, Text):
-            return
-        start, self._at = self._at, self._at + len(event.text)
-        if event.injected:
-            if self.injected and self.injected[-1][1] == start:
-                start = self.injected.pop()[0]
-            self.injected.append((start, self._at))
-        if event.part == "thinking":
-            self.thinking = None
-        elif self.thinking is None:
-            self.thinking = self.ledger.total
-
-
-async def roll_out(setup: Setup, sample: Sample, method: Method, branches: Branches) -> Rollout:
-    problem, layout = sample.problem, _Layout()
-    seed = seed_for(setup.sampling.seed, problem, sample.number)
+async def roll_out(setup: Setup, sample: Sample, method: Method, cache: LegCache) -> Rollout:
+    problem, seed = sample.problem, seed_for(setup.sampling.seed, sample.problem, sample.number)
     sampling = replace(setup.sampling, seed=seed, banned=setup.banned if method.kind == "nowait" else ())
-    rule = method.rule(sampling.max_tokens, lambda: layout.ledger.kept + layout.ledger.injected, setup.grader.same)
-    estimator, own = sample.steering.preset.estimator(sample.steering.pool), method.steering(sample.steering)
-
-    def controller(prompt: str) -> BaseController:
-        request = Request.of(setup.messages(problem.problem), prompt=prompt)
-        parts = sample.steering.detector, estimator, own.policy(request) if own else method.baseline(seed)
-        return BaseController(*parts, opened=left_open(prompt), strict=True, defer=True, rule=rule, probes=True)
-
-    branch = Branch(branches, "" if setup.fork else method.name)
-    run = Run(branch, [], controller, sampling, listener=layout.hear)
-    ledger = layout.ledger = run.reply.tokens
-    reply = await run.finish()
-    await branch.close()
+    policy = method.policy(sample.steering, sampling.max_tokens, seed, setup.grader.same)
+    parts = sample.steering.parts(Request.of(setup.messages(problem.problem), prompt=cache.prompt))
+    engine = CachedEngine(cache, "" if setup.fork else method.name)
+    run = Run(engine, sampling, strict=True)
+    try:
+        reply = await run.finish(cache.prompt, parts._replace(policy=policy))
+    except TruncatedError:
+        cache.forget(engine.last)
+        raise
+    await engine.close()
     assert reply.finish != "interrupted"
-    answer = reply.answer and answer_of(reply.text)  # a model may think again after its thought has closed
-    grade = await asyncio.wrap_future(setup.grader.grade(answer, problem.answer, reply.finish == "stop"))
-    outcomes = {id(outcome.decision): outcome.status for outcome in reply.outcomes}
-    thinking = ledger.total if layout.thinking is None else layout.thinking
+    grade = await asyncio.wrap_future(setup.grader.grade(reply.answer, problem.answer, reply.finish == "stop"))
+    outcomes, ledger = {id(outcome.decision): outcome.status for outcome in reply.outcomes}, reply.tokens
+    thinking, trials = (
+        run.generation.thinking + ledger.discarded + ledger.probe,
+        run.generation.transcript.controller.thought.probes,
+    )
+    if isinstance(policy, Prober):
+        probes = [(at, trial.text, found) for (at, trial), found in zip(trials, policy.findings, strict=True)]
+    else:
+        probes = [(at, trial.answer, _finding(trial)) for at, trial in trials]
     return Rollout(
         benchmark=problem.benchmark,
         id=problem.id,
@@ -111,20 +90,28 @@ async def roll_out(setup: Setup, sample: Sample, method: Method, branches: Branc
         verdict=grade.verdict,
         given=grade.given,
         finish=reply.finish,
-        tokens=Tokens(**asdict(ledger), total=ledger.total, thinking=thinking),
-        seconds=branch.ms / 1000,
+        tokens=Tokens(**ledger.as_fields(), total=ledger.total, thinking=thinking),
+        seconds=engine.ms / 1000,
         left_out=sample.left_out,
         retries=sample.retries,
         warnings=list(dict.fromkeys(reply.warnings)),
         marks=[_mark(decision, outcomes.get(id(decision))) for decision in reply.decisions],
-        probes=list(rule.trials) if rule else [_probe(each.end, each.trial) for each in reply.decisions if each.trial],
-        injected=layout.injected,
+        probes=probes,
+        injected=_injected(run.released),
         text=reply.text,
     )
 
 
-def _probe(at: int, trial: TrialAnswer) -> tuple[int, str, str]:
-    return at, trial.answer, "no confidence" if trial.confidence is None else f"confidence {trial.confidence:.3f}"
+def _finding(trial: TrialAnswer) -> str:
+    return "no confidence" if trial.confidence is None else f"confidence {trial.confidence:.3f}"
+
+
+def _injected(released: list[Text]) -> list[tuple[int, int]]:
+    spans, end = [], 0
+    for injected, events in groupby(released, lambda event: event.injected):
+        start, end = end, end + sum(len(event.text) for event in events)
+        spans += [(start, end)] * injected
+    return spans
 
 
 def _mark(decision: Decision, outcome: str | None) -> Mark:

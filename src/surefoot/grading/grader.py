@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from surefoot.errors import SurefootError, require_extra
 from surefoot.records.runs import Verdict
 from surefoot.text.boxes import last_box
-from surefoot.text.thinking import HARMONY, TAGS, Splitter
 
 SECONDS = 10.0
 _START_SECONDS = 300.0
@@ -22,20 +21,6 @@ _TAIL = 2000  # characters of an answer with no box in which one is looked for
 class Grade(NamedTuple):
     verdict: Verdict
     given: str = ""
-
-
-def answer_of(response: str, opened: bool = False) -> str:
-    """What follows the thinking, which is nothing if the thought never closed.
-
-    A response with no markers is all answer, unless its thought was `opened` by the prompt.
-    """
-    opener, closer = response.rfind(TAGS.opener), response.rfind(TAGS.closers[0])
-    if max(opener, closer) >= 0:
-        return response[closer + len(TAGS.closers[0]) :] if closer > opener else ""
-    if "<|channel|>" not in response:
-        return "" if opened else response
-    splitter = Splitter(None if response.lstrip().startswith("<|") else HARMONY)
-    return "".join(text for part, text in splitter.feed(response) + splitter.close() if part == "answer")
 
 
 class _Worker:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from hashlib import blake2b
 
+from surefoot.control.legs import Delta
 from surefoot.engines import connect
-from surefoot.engines.base import Engine, Piece, Sampling
-from surefoot.engines.http import server_root
+from surefoot.engines.base import Engine, Sampling
+from surefoot.engines.network import server_root
 from surefoot.errors import EngineError, SurefootError
-from surefoot.text.thinking import left_closed
+from surefoot.text.formats import left_closed
 
 PROMPT_ROOM = 1024
 """Tokens of a window that are set aside for the prompt."""
@@ -61,16 +62,16 @@ async def check(engine: Engine, url: str, model: str | None, template: str) -> N
         async with connect(url, model, notify=lambda _: None) as again:
             if (again.model, again.window, await template_digest([again])) != (engine.model, engine.window, template):
                 raise EngineError(f"A replica has come back with another model, window or template ({again.model}).")
-    if not any(piece.finish for piece in await _try_out(engine)):
+    if not any(delta.finish for delta in await _try_out(engine)):
         raise EngineError(f"The {engine.kind} engine breaks off its replies.")
 
 
 async def require_logprobs(engine: Engine, method: str) -> None:
-    if not any(piece.logprobs for piece in await _try_out(engine, logprobs=True)):
+    if not any(delta.logprobs for delta in await _try_out(engine, logprobs=True)):
         raise SurefootError(f"{method} needs log-probabilities, and this {engine.kind} gives none.")
 
 
-async def _try_out(engine: Engine, logprobs: bool = False) -> list[Piece]:
+async def _try_out(engine: Engine, logprobs: bool = False) -> list[Delta]:
     prompt, sampling = await engine.render(_HELLO), Sampling(max_tokens=3, temperature=0, logprobs=logprobs)
-    async with engine.slot() as slot, aclosing(engine.complete(prompt, sampling, slot)) as pieces:
-        return [piece async for piece in pieces]
+    async with engine.slot() as slot, aclosing(engine.complete(prompt, sampling, slot)) as deltas:
+        return [delta async for delta in deltas]

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor
 
-from surefoot.control.events import Steer
+from surefoot.control.events import Decision, Steer
+from surefoot.control.ledger import Ledger
 from surefoot.experience.pool import Pool
 from surefoot.plugins.forcing import force
-from surefoot.plugins.pilot import Pilot
+from surefoot.plugins.token_driver import TokenDriver
 from surefoot.plugins.vocabulary import Vocabulary
 from surefoot.presets import FilePath, Steering
 
@@ -38,13 +39,23 @@ class Surefoot(LogitsProcessor):  # type: ignore[misc]
         self._vocabulary, self._tools = Vocabulary(tokenizer), tools
         self._last: Any = None
         self._start = 0
-        self._pilots: list[Pilot] = []
+        self._drivers: list[TokenDriver] = []
         self._outputs: list[list[int]] = []
 
     @property
     def applied(self) -> list[list[Steer]]:
         """For each row of the last batch, what was written into its thought."""
-        return [list(pilot.applied) for pilot in self._pilots]
+        return [list(driver.applied) for driver in self._drivers]
+
+    @property
+    def decisions(self) -> list[list[Decision]]:
+        return [list(driver.decisions) for driver in self._drivers]
+
+    def tokens(self, outputs: Any) -> list[Ledger]:
+        """For each row of what `generate` returned. Padding is left out."""
+        padding, start = self._vocabulary.padding, self._start
+        rows = ([token for token in row[start:] if token != padding] for row in outputs.tolist())
+        return list(map(TokenDriver.ledger, self._drivers, rows))
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         last, self._last = self._last, input_ids.clone()
@@ -55,11 +66,11 @@ class Surefoot(LogitsProcessor):  # type: ignore[misc]
             if last is None or not self._branches_from(last, input_ids):
                 self._start = input_ids.shape[1]
             rows = input_ids.tolist()
-            self._pilots = [
-                Pilot(self._steering, self._vocabulary, row[: self._start], tools=self._tools) for row in rows
+            self._drivers = [
+                TokenDriver(self._steering, self._vocabulary, row[: self._start], tools=self._tools) for row in rows
             ]
             self._outputs = [row[self._start :] for row in rows]
-        tokens = map(Pilot.next, self._pilots, self._outputs)
+        tokens = map(TokenDriver.next, self._drivers, self._outputs)
         forced = {row: token for row, token in enumerate(tokens) if token is not None}
         return force(scores.clone(), forced) if forced else scores
 

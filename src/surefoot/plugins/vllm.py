@@ -10,8 +10,8 @@ from importlib import import_module
 from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.plugins.batches import Rows, Slots
-from surefoot.plugins.pilot import Pilot
+from surefoot.plugins.token_driver import TokenDriver
+from surefoot.plugins.vllm_runners import Rows, Slots
 from surefoot.plugins.vocabulary import Vocabulary
 from surefoot.presets import DEFAULT, OFF, Steering, check_choice, every_preset, granted
 
@@ -56,8 +56,8 @@ class Surefoot(*_bases()):  # type: ignore[misc]
         self._preset = given["preset"] or DEFAULT
         self._steerings = every_preset(**given)
         self._vocabulary = Vocabulary(_tokenizer(vllm_config.model_config))
-        self._rows = Rows(self._pilot)
-        self._slots = Slots(self._pilot, device_or_states)
+        self._rows = Rows(self._driver)
+        self._slots = Slots(self._driver, device_or_states)
         _log.info("surefoot steers with preset %s, on model runner V%d.", self._preset, 1 + (is_pin_memory is None))
 
     @classmethod
@@ -72,12 +72,14 @@ class Surefoot(*_bases()):  # type: ignore[misc]
             return None
         return granted(self._steerings.get(self._preset), self._steerings.get(_wish(params) or self._preset))
 
-    def _pilot(self, params: Any, prompt: Sequence[int]) -> Pilot | None:
+    def _driver(self, params: Any, prompt: Sequence[int]) -> TokenDriver | None:
         if (steering := self._chosen(params)) is None:
             return None
         schema: dict[str, Any] | None = {} if getattr(params, "structured_outputs", None) else None
         stops = params.stop or ()
-        return Pilot(steering, self._vocabulary, prompt, schema=schema, limit=params.max_tokens, stops=stops, log=_log)
+        return TokenDriver(
+            steering, self._vocabulary, prompt, schema=schema, limit=params.max_tokens, stops=stops, log=_log
+        )
 
     def is_argmax_invariant(self) -> bool:
         return False

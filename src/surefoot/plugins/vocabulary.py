@@ -11,6 +11,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self.padding = getattr(tokenizer, "pad_token_id", None)
         self._anchor = self._encode("a")
         self._skip = len(self._decode(self._anchor))
         self._texts: dict[int, str] = {}

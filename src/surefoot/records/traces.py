@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from surefoot.errors import SurefootError
 from surefoot.records import served
 from surefoot.records.rows import OnError, Row, fail, read_rows
+from surefoot.text.formats import THINKING_MARKERS
 
 # In order of preference. A thought given under several names is read once.
 THINKING_FIELDS = ("thinking", "reasoning", "reasoning_content", "reasoningcontent", "thought")
@@ -131,7 +132,9 @@ def text_of(row: Row) -> str:
     thinking = [name for name in THINKING_FIELDS if name in row.fields]
     for name, text in texts.items():
         # Beside an empty thinking field, an output without markers is the answer, and no thought.
-        if text.strip() and (name in THINKING_FIELDS or not thinking or "think>" in text or "<|channel|>" in text):
+        if text.strip() and (
+            name in THINKING_FIELDS or not thinking or any(marker in text for marker in THINKING_MARKERS)
+        ):
             return text
     if wrong := [name for name in given if name not in texts]:
         raise SurefootError(f"{row.where}: '{wrong[0]}' must be a string, not {type(given[wrong[0]]).__name__}.")

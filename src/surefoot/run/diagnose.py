@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Literal, NamedTuple
 
-from surefoot.engines.base import Engine, Piece, Sampling
+from surefoot.control.legs import Delta
+from surefoot.engines.base import Engine, Sampling
 from surefoot.presets import SIGNAL
+from surefoot.run.capabilities import opening_of
 from surefoot.run.reply import does_not_think
-from surefoot.text.thinking import Splitter, left_open
+from surefoot.text.formats import left_open
 
 _QUESTION = "A train covers 84 km in 72 minutes. How many kilometres does it cover in 2 hours?"
 _SMALL_WINDOW = 8192
@@ -40,12 +42,11 @@ async def diagnose(engine: Engine) -> AsyncIterator[Check]:
 
 async def _thinking(engine: Engine, slot: int | None) -> Check:
     prompt = await engine.render([{"role": "user", "content": _QUESTION}])
-    opened = left_open(prompt)
-    splitter = Splitter(opened)
-    pieces, _ = await _take(engine, prompt, slot, 12)
-    parts = splitter.feed("".join(piece.text for piece in pieces))
-    if splitter.format and any(part == "thinking" and text.strip() for part, text in parts):
-        return Check("thinking", "ok", f"In {splitter.format.name}, opened by the {'template' if opened else 'model'}.")
+    deltas, _ = await _take(engine, prompt, slot, 12)
+    if opening := opening_of(prompt, "".join(delta.content for delta in deltas)):
+        return Check(
+            "thinking", "ok", f"In {opening.format.name}, opened by the {'template' if left_open(prompt) else 'model'}."
+        )
     return Check("thinking", "fail", does_not_think(engine.model))
 
 
@@ -56,7 +57,7 @@ async def _resuming(engine: Engine, slot: int | None) -> AsyncIterator[Check]:
         [{"role": "user", "content": f"List {secrets.token_hex(4)}: {numbers}. Add these up."}]
     )
     first, cold = await _take(engine, prompt, slot, 64, abort_after=4)
-    resumed, warm = await _take(engine, f"{prompt}{''.join(piece.text for piece in first)} {SIGNAL}\n\n1.", slot, 4)
+    resumed, warm = await _take(engine, f"{prompt}{''.join(delta.content for delta in first)} {SIGNAL}\n\n1.", slot, 4)
     if not resumed or resumed[-1].finish is None:
         yield Check("resume", "fail", "The engine broke off when it was asked to continue an unfinished reply.")
         return
@@ -78,14 +79,14 @@ async def _resuming(engine: Engine, slot: int | None) -> AsyncIterator[Check]:
 
 async def _take(
     engine: Engine, prompt: str, slot: int | None, tokens: int, abort_after: int | None = None
-) -> tuple[list[Piece], float]:
-    """Some pieces of a completion, and the seconds until the first."""
-    taken: list[Piece] = []
+) -> tuple[list[Delta], float]:
+    """Some deltas of a completion, and the seconds until the first."""
+    taken: list[Delta] = []
     start, waited = time.perf_counter(), 0.0
-    async with aclosing(engine.complete(prompt, Sampling(max_tokens=tokens, temperature=0), slot)) as pieces:
-        async for piece in pieces:
+    async with aclosing(engine.complete(prompt, Sampling(max_tokens=tokens, temperature=0), slot)) as deltas:
+        async for delta in deltas:
             waited = waited or time.perf_counter() - start
-            taken.append(piece)
+            taken.append(delta)
             if len(taken) == abort_after:
                 break
     return taken, waited

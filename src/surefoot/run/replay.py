@@ -5,67 +5,49 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import takewhile
 from typing import Any
 
-from surefoot.control.controller import BaseController
-from surefoot.control.events import Decision, Event, Probe, Probed
-from surefoot.control.protocols import Detector, Estimator, Policy
+from surefoot.control.controller import BaseController, Parts
+from surefoot.control.events import Decision, Event, TrialAnswer
+from surefoot.control.policy import overrides
+from surefoot.control.probes import ANSWER_PROBE, Probe, trial_answer
 from surefoot.control.request import Messages, Request
 from surefoot.experience.pool import Pool
+from surefoot.policy_loader import PolicyName
 from surefoot.presets import DEFAULT, FilePath, Steering
 from surefoot.records.traces import DEER, RecordedProbe
-from surefoot.text.thinking import HARMONY, TAGS, Format, Splitter
+from surefoot.text.formats import Format
+from surefoot.text.splitter import reply_in
 
 REACH = 300
 """Characters before a probe in which a recorded one may stand for it."""
-Answerer = Callable[[Probe], Probed]
-
-_MARKED = re.compile(r"\s*(?:<think>|<\|channel\|>|<\|start\|>assistant)")
-_AFTER_A_PROMPT = re.compile(r"assistant\W{0,3}\s*(?=<think>|<\|channel\|>analysis)", re.IGNORECASE)
-_ON_ITS_OWN_LINE = re.compile(r"\n(?=<think>)")
-
-
-def reply_in(text: str) -> tuple[str, Format | None]:
-    """`text` is raw output, a thought with no opening marker, or a transcript, of which the last reply is taken.
-
-    Returns it with the format of the thought that it starts in, if that is open.
-    """
-    opened = None
-    if not _MARKED.match(text):
-        if prompts := list(_AFTER_A_PROMPT.finditer(text)) or list(_ON_ITS_OWN_LINE.finditer(text))[:1]:
-            text = text[prompts[-1].end() :].rjust(len(text))  # blanks in the prompt's place keep the offsets
-        else:
-            opened = HARMONY if "<|end|>" in text else TAGS
-    return text, opened
-
-
-def thought_start(text: str) -> int:
-    reply, opened = reply_in(text)
-    return sum(len(text) for _, text in takewhile(lambda pair: pair[0] != "thinking", Splitter(opened).feed(reply)))
+Answerer = Callable[[Probe], TrialAnswer | None]
+_WORD = re.compile(r"\s*\S+|\s+")
 
 
 def recorded_answers(probes: Sequence[RecordedProbe]) -> Answerer | None:
     """None if no trial answer has a confidence, as from an engine without log-probabilities."""
     scored = [probe for probe in probes if probe.kind == DEER and probe.confidence is not None]
 
-    def answer(probe: Probe) -> Probed:
-        near, any_kind = (each[: bisect_right(each, probe.keep, key=lambda p: p.at)][-1:] for each in (scored, probes))
-        if near and probe.keep - near[0].at <= REACH:
-            return _probed(near[0].answer, near[0].confidence or 0.0)
+    def answer(probe: Probe) -> TrialAnswer | None:
+        if probe.text != ANSWER_PROBE:
+            return None
+        at = probe.at or 0
+        near, any_kind = (each[: bisect_right(each, at, key=lambda p: p.at)][-1:] for each in (scored, probes))
+        if near and at - near[0].at <= REACH:
+            return _trial(near[0].answer, near[0].confidence or 0.0)
         # A live probe would have had a confidence. Since there is no telling which, it must not end the thought.
-        return _probed(any_kind[0].answer if any_kind else "", 0.0)
+        return _trial(any_kind[0].answer if any_kind else "", 0.0)
 
     return answer if scored else None
 
 
-def always_sure(probe: Probe) -> Probed:
-    return _probed("?", 1.0)
+def always_sure(probe: Probe) -> TrialAnswer:
+    return _trial("?", 1.0)
 
 
-def _probed(answer: str, confidence: float) -> Probed:
-    return Probed(f"{answer}}}", (math.log(min(confidence, 1)) if confidence else -math.inf,))
+def _trial(answer: str, confidence: float) -> TrialAnswer:
+    return trial_answer(f"{answer}}}", (math.log(min(confidence, 1)) if confidence else -math.inf,))
 
 
 def shadow_events(text: str, steering: Steering, request: Request, answerer: Answerer | None = None) -> list[Event]:
@@ -77,13 +59,12 @@ def shadow_events(text: str, steering: Steering, request: Request, answerer: Ans
     return simulate(reply, opened, steering.parts(request), answerer)
 
 
-def simulate(
-    output: str, opened: Format | None, parts: tuple[Detector, Estimator, Policy], answerer: Answerer | None
-) -> list[Event]:
-    controller = BaseController(*parts, opened=opened, shadow=True, strict=True, probes=bool(answerer))
+def simulate(output: str, opened: Format | None, parts: Parts, answerer: Answerer | None) -> list[Event]:
+    controller = BaseController(parts, opened=opened, shadow=True, strict=True, probes=bool(answerer))
     events: list[Event] = []
-    for step in (partial(controller.feed, output), controller.close):
-        events += step()
+    pieces = _WORD.findall(output) if overrides(parts.policy, "on_text") else [output]
+    for piece in (*pieces, None):
+        events += controller.close() if piece is None else controller.feed(piece)
         while answerer and events and isinstance(probe := events[-1], Probe):
             events[-1:] = controller.reply(answerer(probe))
     return events
@@ -97,6 +78,7 @@ def replay(
     risk: float | None = None,
     pool: Pool | FilePath | None = None,
     detector: FilePath | None = None,
+    policy: PolicyName | None = None,
     messages: str | Messages | None = None,
     tools: object = False,
     schema: Mapping[str, Any] | None = None,
@@ -104,5 +86,5 @@ def replay(
 ) -> list[Decision]:
     """The decision on each onset in a recorded trace, with or without its markers. Offsets index `text`."""
     request = Request.of(messages, tools=tools, schema=schema, effort=effort)
-    events = shadow_events(text, Steering.of(preset, tau, pool, detector, risk), request)
+    events = shadow_events(text, Steering.of(preset, tau, pool, detector, risk, policy), request)
     return [event for event in events if isinstance(event, Decision)]

@@ -2,20 +2,18 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from surefoot.control.controller import BaseController
 from surefoot.control.request import Messages, Request
 from surefoot.engines import connect
-from surefoot.engines.base import Engine, Piece, Sampling
+from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import EngineError, SurefootError
 from surefoot.experience.pool import Pool
+from surefoot.policy_loader import PolicyName
 from surefoot.presets import FilePath, Steering
-from surefoot.run.loop import Listener, Run
-from surefoot.run.reply import Reply
-from surefoot.text.thinking import left_open
+from surefoot.run.reply import OnEvent, Reply, Run
 
 MAX_QUESTION = 1_000_000
 _DEFAULT_SAMPLING = Sampling()
@@ -48,27 +46,21 @@ class Task:
         """A context that holds the prompt, with its template, and the whole reply."""
         return self.sampling.max_tokens + len(str(self.messages).encode()) // 2 + 1024
 
-    def steered(
-        self, engine: Engine, listener: Listener | None = None, prefix: Sequence[Piece] = (), strict: bool = False
-    ) -> Run:
-        controller = self._controller(strict=strict, probes=True)
-        run = Run(engine, self.messages, controller, self.sampling, prefix=prefix, listener=listener)
+    def steered(self, engine: Engine, on_event: OnEvent | None = None) -> Run:
+        run = Run(engine, self.sampling, on_event=on_event)
         run.reply.preset = self.steering.preset.name
         return run
 
-    def unsteered(self, engine: Engine, steered: Run, listener: Listener | None = None) -> Run:
+    def unsteered(self, steered: Run, on_event: OnEvent | None = None) -> Run:
         """The same reply as it would have gone on without its first cut. With no cut, nothing is generated again."""
-        controller = self._controller(shadow=True)
-        run = Run(engine, self.messages, controller, self.sampling, prefix=steered.uncut, listener=listener)
+        run = Run(steered.engine, self.sampling, on_event=on_event, fork_from=steered.uncut)
         steered.reply.base = run.reply
         return run
 
-    def _controller(self, **options: Any) -> Callable[[str], BaseController]:
-        def controller(prompt: str) -> BaseController:
-            parts = self.steering.parts(Request.of(self.messages, prompt=prompt))
-            return BaseController(*parts, opened=left_open(prompt), defer=True, **options)
-
-        return controller
+    async def finish(self, run: Run) -> Reply:
+        async with run.engine.slot() as slot:
+            prompt = await run.engine.render(self.messages)
+            return await run.finish(prompt, self.steering.parts(Request.of(self.messages, prompt=prompt)), slot)
 
 
 async def asolve(
@@ -82,9 +74,10 @@ async def asolve(
     risk: float | None = None,
     pool: Pool | FilePath | None = None,
     detector: FilePath | None = None,
+    policy: PolicyName | None = None,
     sampling: Sampling = _DEFAULT_SAMPLING,
     compare: bool = False,
-    on_event: Listener | None = None,
+    on_event: OnEvent | None = None,
 ) -> Reply:
     """Answer a question, or a list of chat messages, with steering. See docs/python.md.
 
@@ -92,14 +85,14 @@ async def asolve(
     """
     if inspect.iscoroutinefunction(on_event):
         raise SurefootError("on_event must be a plain function: it is not awaited.")
-    task = Task.of(question, Steering.of(preset, tau, pool, detector, risk), sampling)
+    task = Task.of(question, Steering.of(preset, tau, pool, detector, risk, policy), sampling)
 
     async def on(opened: Engine) -> Reply:
         run = task.steered(opened, on_event)
         try:
-            await run.finish()
+            await task.finish(run)
             if compare:
-                await task.unsteered(opened, run).finish()
+                await task.finish(task.unsteered(run))
         except EngineError as error:
             error.reply = run.reply
             raise

@@ -12,16 +12,18 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from surefoot.errors import EngineError
 from surefoot.run.tasks import aside
-from surefoot.serve import savings
-from surefoot.serve.account import Account
+from surefoot.serve.apis import api_of
 from surefoot.serve.client import Client
 from surefoot.serve.dispatch import Dispatch
-from surefoot.serve.faults import Fault
-from surefoot.serve.fleet import Fleet, Replica
-from surefoot.serve.journal import Journal
-from surefoot.serve.metrics import Metrics
+from surefoot.serve.errors import ProxyError
 from surefoot.serve.models import Models
+from surefoot.serve.observe import savings
+from surefoot.serve.observe.log import Log
+from surefoot.serve.observe.metrics import Metrics
+from surefoot.serve.observe.request_record import RequestRecord
+from surefoot.serve.replicas.fleet import Fleet, Replica
 from surefoot.serve.settings import Settings
 
 BODY_SECONDS = 60.0
@@ -39,7 +41,7 @@ class Proxy:
         self.settings, self._listener = settings, listener
         self._models, self._gate = Models(settings), settings.gate()
         self.metrics = metrics = Metrics(folder)
-        self.journal = Journal(settings, lambda what: metrics.dropped.labels(what).inc(), log)
+        self.log = Log(settings, lambda what: metrics.dropped.labels(what).inc(), log)
         self._requests: set[asyncio.Task[object]] = set()
         self._estimates: set[asyncio.Task[None]] = set()
         self._spoken: set[int] = set()  # ids of the connections that have made a request
@@ -54,7 +56,7 @@ class Proxy:
         app.router.add_get("/health", self._health)
         app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
         logger = logging.Logger("surefoot.serve", logging.WARNING)
-        logger.addHandler(_Unquoted(self.journal))
+        logger.addHandler(_Unquoted(self.log))
         self._runner = web.AppRunner(
             app,
             handler_cancellation=True,
@@ -72,9 +74,7 @@ class Proxy:
         replicas = self.fleet.replicas
         unknown = [name for name in self.settings.models if not any(name in replica.cards for replica in replicas)]
         if unknown and all(replica.surveyed for replica in replicas):
-            self.journal.log(
-                "unknown_models", models=unknown, warning="These have settings, but no upstream lists them."
-            )
+            self.log.event("unknown_models", models=unknown, warning="These have settings, but no upstream lists them.")
         self._site = web.SockSite(self._runner, self._listener, backlog=2048)
         await self._site.start()
         return self
@@ -83,7 +83,7 @@ class Proxy:
         self._draining = True
         self._deadline = min(self._deadline, monotonic() + self.settings.drain)
         await self._site.stop()
-        self.journal.log("draining", open=len(self._requests))
+        self.log.event("draining", open=len(self._requests))
         while (self._requests or self._estimates) and monotonic() < self._deadline:
             await asyncio.sleep(0.02)
         self._stopping = True
@@ -93,7 +93,7 @@ class Proxy:
         await asyncio.wait(tasks, timeout=2 * _LAST_WORD_SECONDS)
         await self._runner.cleanup()
         await self.fleet.close()
-        await asyncio.to_thread(self.journal.close)
+        await asyncio.to_thread(self.log.close)
 
     def hurry(self) -> None:
         """Don't wait for the open requests."""
@@ -111,7 +111,7 @@ class Proxy:
             self._reload_now.clear()
             for model, error in await asyncio.to_thread(self._models.reload, everything):
                 self.metrics.reloads.labels("error" if error else "ok").inc()
-                self.journal.log("reload_failed" if error else "reloaded", model=model, error=error)
+                self.log.event("reload_failed" if error else "reloaded", model=model, error=error)
 
     async def _close_silent(self) -> None:
         """Older releases of aiohttp wait for ever for a connection's first request."""
@@ -125,19 +125,19 @@ class Proxy:
                 silent[number].force_close()
 
     def _note_replica(self, replica: Replica) -> None:
-        link, dialect = replica.link, replica.dialect
-        self.metrics.up.labels(link.url).set(link.up)
+        http, kind = replica.http, replica.kind
+        self.metrics.up.labels(http.name).set(http.up)
         models = sorted({card.name for card in replica.cards.values()})
-        self.journal.log("upstream", upstream=link.url, up=link.up, engine=dialect and dialect.name, models=models)
+        self.log.event("upstream", upstream=http.name, up=http.up, engine=kind and kind.kind, models=models)
         if replica.renamed:
             warning = "An earlier upstream has another model by this name, and gets its requests."
-            self.journal.log("not_a_replica", upstream=link.url, names=replica.renamed, warning=warning)
+            self.log.event("not_a_replica", upstream=http.name, names=replica.renamed, warning=warning)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._spoken.add(id(request.protocol))
         if fault := self._gate.refusal(request.headers, needs_key=False):
-            return web.json_response(fault.body(ollama=False), status=fault.status)
-        up = sum(replica.link.up for replica in self.fleet.replicas)
+            return web.json_response(api_of(request.path).error(fault), status=fault.status)
+        up = sum(replica.http.up for replica in self.fleet.replicas)
         status = "draining" if self._draining else "ok" if up else "no_upstream"
         body = {"status": status, "upstreams": len(self.fleet.replicas), "up": up}
         return web.json_response(body, status=200 if status == "ok" else 503)
@@ -147,46 +147,46 @@ class Proxy:
         client = Client(request, self.settings.timeout, closing=self._draining)
         if request.path in ("/metrics", "/surefoot/savings") and not self._gate.refusal(request.headers):
             return await self._own_route(request.path)
-        task, account = asyncio.current_task(), Account(request.method, request.path)
+        task, record = asyncio.current_task(), RequestRecord(request.method, request.path)
         assert task
         self._requests.add(task)
         self.metrics.open.inc()
-        client.id = account.id
-        dispatch = Dispatch(self.settings, self.fleet, self._models, client, account)
+        client.id = record.id
+        dispatch = Dispatch(self.settings, self.fleet, self._models, client, record)
         try:
-            await self._answer(dispatch, client, account)
+            await self._answer(dispatch, client, record)
         except ConnectionError:
             client.abort()
         finally:
             self._requests.discard(task)
             self.metrics.open.dec()
-            account.seconds = monotonic() - account.started
-            account.code = client.response.status if client.started else None
-            self._close_account(account, dispatch.afterwards)
+            record.seconds = monotonic() - record.started
+            record.code = client.response.status if client.started else None
+            self._close_record(record, dispatch.afterwards)
         return client.response
 
-    async def _answer(self, dispatch: Dispatch, client: Client, account: Account) -> None:
+    async def _answer(self, dispatch: Dispatch, client: Client, record: RequestRecord) -> None:
         seconds = None
         try:
             await dispatch.run(await self._read(client))
             return
-        except Fault as error:
+        except ProxyError as error:
             fault = error
+        except EngineError as error:
+            fault = ProxyError.of(error)
         except ConnectionError:
             raise
         except asyncio.CancelledError:
             if not self._stopping:
                 raise
-            fault, seconds = Fault(503, "shutting_down", "The proxy is shutting down."), _LAST_WORD_SECONDS
+            fault, seconds = ProxyError(503, "shutting_down", "The proxy is shutting down."), _LAST_WORD_SECONDS
         except Exception as error:
-            self.journal.log(
-                "bug", id=account.id, error=type(error).__name__, at=traceback.format_tb(error.__traceback__)
-            )
-            fault = Fault(500, "internal_error", "The proxy failed on this request.")
-        account.result = "error"
-        account.error = fault.code if account.status == "refused" and fault.status < 500 else str(fault)  # it may quote
-        account.reason = account.reason or fault.code
-        client.say(account.status, account.reason)
+            self.log.event("bug", id=record.id, error=type(error).__name__, at=traceback.format_tb(error.__traceback__))
+            fault = ProxyError(500, "internal_error", "The proxy failed on this request.")
+        record.result = "error"
+        record.error = fault.code if record.status == "refused" and fault.status < 500 else str(fault)  # it may quote
+        record.reason = record.reason or fault.code
+        client.say(record.status, record.reason)
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await client.fail(fault)
@@ -198,17 +198,19 @@ class Proxy:
             if fault := self._gate.refusal(request.headers, needs_key=not client.preflight):
                 raise fault
             if ".." in request.path.split("/"):
-                raise Fault(400, "invalid_path", "A path can't hold '..'.")
+                raise ProxyError(400, "invalid_path", "A path can't hold '..'.")
             while max(request.content_length or 0, len(data)) <= limit:
                 async with asyncio.timeout(min(BODY_SECONDS, self.settings.timeout)):
                     if not (more := await request.content.readany()):
                         return bytes(data)
                 data += more
-            raise Fault(413, "request_too_large", f"The request is over the limit of {self.settings.max_body:g} MB.")
+            raise ProxyError(
+                413, "request_too_large", f"The request is over the limit of {self.settings.max_body:g} MB."
+            )
         except TimeoutError as error:
-            raise Fault(408, "request_timeout", "The request did not arrive in time.") from error
+            raise ProxyError(408, "request_timeout", "The request did not arrive in time.") from error
         except web.RequestPayloadError as error:
-            raise Fault(400, "invalid_request", "The request's body is not well formed.") from error
+            raise ProxyError(400, "invalid_request", "The request's body is not well formed.") from error
         finally:
             if not request.content.at_eof():
                 client.response.force_close()
@@ -220,34 +222,34 @@ class Proxy:
         entries = await asyncio.to_thread(savings.summarise, self.metrics.registry)
         return web.json_response({"models": [entry | {"summary": savings.sentence(entry)} for entry in entries]})
 
-    def _close_account(self, account: Account, afterwards: Callable[[], None] | None) -> None:
+    def _close_record(self, record: RequestRecord, afterwards: Callable[[], None] | None) -> None:
         if afterwards and len(self._estimates) < _MOST_ESTIMATES:
-            task = asyncio.create_task(self._estimate(account, afterwards))
+            task = asyncio.create_task(self._estimate(record, afterwards))
             self._estimates.add(task)
             task.add_done_callback(self._estimates.discard)
             return
         if afterwards:
             self.metrics.dropped.labels("estimate").inc()
-        self.metrics.count(account)
-        self.journal.request(account)
+        self.metrics.count(record)
+        self.log.request(record)
 
-    async def _estimate(self, account: Account, work: Callable[[], None]) -> None:
+    async def _estimate(self, record: RequestRecord, work: Callable[[], None]) -> None:
         try:
             async with self._estimating:  # more threads would only take the interpreter from the streams
                 await aside(work)
         except Exception as error:
-            account.warning, account.choices = f"{type(error).__name__}: {error}", []
+            record.warning, record.choices = f"{type(error).__name__}: {error}", []
             self.metrics.dropped.labels("estimate").inc()
-        self._close_account(account, None)
+        self._close_record(record, None)
 
 
 class _Unquoted(logging.Handler):
     """aiohttp's messages about bad HTTP quote the request, key and all, so only their kind is logged."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, log: Log) -> None:
         super().__init__()
-        self._journal = journal
+        self._log = log
 
     def emit(self, record: logging.LogRecord) -> None:
         kind = record.exc_info[0] if record.exc_info else None
-        self._journal.log("bad_http", error=kind and kind.__name__)
+        self._log.event("bad_http", error=kind and kind.__name__)

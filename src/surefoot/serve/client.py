@@ -8,9 +8,11 @@ import msgspec
 from aiohttp import web
 from multidict import CIMultiDict
 
-from surefoot.serve.faults import Fault, Refused
+from surefoot.errors import RefusedError
+from surefoot.serve.apis import api_of
+from surefoot.serve.errors import ProxyError
 
-WISH = "X-Surefoot"
+PRESET = "X-Surefoot"
 STATUS = "X-Surefoot-Status"
 REASON = "X-Surefoot-Reason"
 ID = "X-Surefoot-Id"
@@ -31,7 +33,7 @@ class Client:
     def __init__(self, request: web.BaseRequest, timeout: float, closing: bool) -> None:
         self.request, self._timeout = request, timeout
         self.response = web.StreamResponse()
-        self.ollama = request.path.startswith("/api/")
+        self.api = api_of(request.path)
         self.id = ""
         self.started = False
         self.untouched = False
@@ -113,18 +115,17 @@ class Client:
     async def send_json(self, status: int, value: Any) -> None:
         await self.send(status, msgspec.json.encode(value), {"Content-Type": "application/json"})
 
-    async def fail(self, fault: Fault) -> None:
+    async def fail(self, fault: ProxyError) -> None:
         """An error status if nothing has been sent, and otherwise an error where the ending would have been."""
         if self.started and self.untouched:
             self.cut_off()
         elif self.started or self.pending:
-            data = msgspec.json.encode(fault.body(self.ollama))
-            self.pending.append(data + b"\n" if self.ollama else b"data: %b\n\n" % data)
+            self.pending.append(self.api.frame(msgspec.json.encode(self.api.error(fault))))
             await self.finish()
-        elif isinstance(fault, Refused):
-            await self.send(fault.status, fault.data, fault.headers)
+        elif isinstance(refusal := fault.upstream, RefusedError):  # the upstream's own answer, as it stands
+            await self.send(refusal.status, refusal.data, refusal.headers)
         else:
-            await self.send_json(fault.status, fault.body(self.ollama))
+            await self.send_json(fault.status, self.api.error(fault))
 
     def abort(self) -> None:
         if self.request.transport:

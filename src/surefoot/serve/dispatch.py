@@ -1,6 +1,6 @@
-"""Decide what to do with a request for an upstream: steer it, shadow it, or forward it."""
+"""One request's way through the proxy: it is read, and then steered, shadowed or forwarded."""
 
-import asyncio
+import json
 import random
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,38 +9,38 @@ from functools import partial
 import msgspec
 from multidict import CIMultiDict
 
-from surefoot.presets import Steering
-from surefoot.serve.account import Account
-from surefoot.serve.ask import ROUTES, Ask, Body, parse, wish
-from surefoot.serve.client import WISH, Client, passed_on
-from surefoot.serve.dialects.base import Dialect
-from surefoot.serve.faults import Broken, Unsteerable
-from surefoot.serve.fleet import Fleet, Place, Replica, least_loaded
-from surefoot.serve.footing import Job
+from surefoot.engines.base import Body
+from surefoot.engines.ollama import Ollama
+from surefoot.errors import SurefootError
+from surefoot.presets import OFF, Steering, check_choice
+from surefoot.run.capabilities import Unsteerable
+from surefoot.serve.apis import STEERED
+from surefoot.serve.apis.base import ClientRequest
+from surefoot.serve.client import PRESET, Client, passed_on
+from surefoot.serve.errors import ProxyError
 from surefoot.serve.forward import forward
-from surefoot.serve.link import Leg
 from surefoot.serve.models import Models
-from surefoot.serve.relay import relay
+from surefoot.serve.observe.request_record import RequestRecord
+from surefoot.serve.observe.shadow import ShadowReader
+from surefoot.serve.replicas.fleet import Fleet, Place, Replica, least_loaded
+from surefoot.serve.replicas.lists import merged_list
+from surefoot.serve.replicas.stored import keeper, response_id
 from surefoot.serve.settings import Settings
-from surefoot.serve.shadow import Tap
-from surefoot.serve.stored import keeper, response_id
-from surefoot.serve.wires import WIRES
+from surefoot.serve.steering import SteeredReply
 
-_LISTS = {"/v1/models": ("data", "id"), "/api/tags": ("models", "name"), "/api/ps": ("models", "name")}
-_LIST_SECONDS = 10.0
-_FOR_BROWSERS = ("access-control-", "vary")
+
+class _Named(msgspec.Struct):
+    model: object = None
 
 
 class Dispatch:
-    """One request."""
-
-    def __init__(self, settings: Settings, fleet: Fleet, models: Models, client: Client, account: Account) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, models: Models, client: Client, record: RequestRecord) -> None:
         self._settings, self._fleet, self._models = settings, fleet, models
-        self._client, self._account = client, account
+        self._client, self._record = client, record
         self._places: list[Place] = []
         self.afterwards: Callable[[], None] | None = None
-        """Slow work that completes the account."""
-        self._headers = passed_on(client.request.headers, "host", "expect", WISH.lower())
+        """Slow work that completes the record."""
+        self._headers = passed_on(client.request.headers, "host", "expect", PRESET.lower())
         if settings.own_key:
             for name in ("Authorization", "X-Api-Key"):
                 self._headers.popall(name, None)
@@ -54,133 +54,115 @@ class Dispatch:
         return headers
 
     async def run(self, data: bytes) -> None:
-        request, body = self._client.request, None
-        route = ROUTES.get(request.path) if request.method == "POST" else None
-        try:
-            if route is None or request.headers.get("Content-Encoding", "identity") != "identity":
-                if request.method == "GET" and await self._merge_lists():
-                    return
-                if model := _named(data):
-                    await self._find(model)
-                raise Unsteerable("route")
-            try:
-                body = parse(data, route)
-            except Unsteerable:
-                await self._find(_named(data))
-                raise
-            ours = "surefoot" in body
-            wished = wish(body, request.headers.get(WISH))
-            data = msgspec.json.encode(body) if ours else data
-            await self._find(body.get("model"))
-            if not self._places:
-                raise Unsteerable("model")
-            steering = self._steering(body, wished)
-            if any(name.lower().startswith("x-sglext-return-") for name in request.headers):
-                raise Unsteerable("setting")
-            ask = Ask.of(route, request.path, request.rel_url.raw_query_string, body)
-            await self._steer(ask, steering, data)
-        except Unsteerable as why:
-            self._account.status, self._account.reason = "forwarded", why.reason
-            streams = bool(body and body.get("stream", route == "ollama"))
+        client, record, http = self._client, self._record, self._client.request
+        if http.method == "GET" and (merged := await merged_list(http.path, self._fleet, self._plain_headers())):
+            record.status, record.reason, record.result = "forwarded", "route", "ok"
+            client.say(record.status, record.reason)
+            return await client.send(200, *merged)
+        plain = http.headers.get("Content-Encoding", "identity") == "identity"
+        steerable = plain and http.method == "POST" and http.path in STEERED
+        body = self._parse(data) if steerable else None
+        if body is not None and "surefoot" in body:
+            data = msgspec.json.encode({name: value for name, value in body.items() if name != "surefoot"})
+        wished = None if body is None else _wished(body.pop("surefoot", None), http.headers.get(PRESET))
+        if (model := _named(data) if body is None else body.get("model")) or steerable:
+            self._places = await self._fleet.places(model, self._plain_headers())
+            record.model = self._places[0][1].name if self._places else ""
+        chosen = self._screen(body, wished) if body is not None else "setting" if steerable else "route"
+        streams = bool(body and body.get("stream", client.api.streams_unasked))
+        if not isinstance(chosen, str) and self._settings.shadow:
+            return await self._shadow(data, *chosen[1:])
+        if reason := chosen if isinstance(chosen, str) else await self._steer(*chosen):
+            record.status, record.reason = "forwarded", reason
             await self._forward(data, streams)
+        return None
 
-    async def _find(self, model: object) -> None:
-        self._places = await self._fleet.places(model, self._plain_headers())
-        self._account.model = self._places[0][1].name if self._places else ""
+    def _parse(self, data: bytes) -> Body | None:
+        """None for JSON that only an engine might take, such as one with a lone surrogate."""
+        try:
+            body = msgspec.json.decode(data)
+        except (ValueError, RecursionError):
+            try:
+                json.loads(data)
+            except (ValueError, RecursionError) as error:
+                why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+                raise ProxyError(400, "invalid_json", f"The request is not valid JSON: {why}.") from error
+            return None
+        if not isinstance(body, dict):
+            raise ProxyError(400, "invalid_json", "The request must be a JSON object.")
+        self._client.api.check(body)
+        return body
 
-    def _steering(self, body: Body, wished: str | None) -> Steering:
+    def _screen(self, body: Body, wished: str | None) -> tuple[Place, ClientRequest, Steering] | str:
+        """Where and how it is to be steered, or why it can't be."""
+        http, record = self._client.request, self._record
+        if not self._places:
+            return "model"
         replica, card = self._places[0]
         names = [name for name, known in replica.cards.items() if known.name == card.name]
         names.sort(key=lambda name: name != body.get("model"))
-        steering = self._models.steering(names, wished)
-        if steering is None:
-            raise Unsteerable("off")
-        if steering.preset.calibrated:
-            self._account.files = self._models.files(names)
-        return steering
+        if (steering := self._models.steering(names, wished)) is None:
+            return "off"
+        if any(name.lower().startswith("x-sglext-return-") for name in http.headers):
+            return "setting"
+        try:
+            request = self._client.api.read(http.path, http.rel_url.raw_query_string, body)
+        except Unsteerable as why:
+            return str(why)
+        replica, card = place = least_loaded(self._places)
+        if replica.kind is None:
+            return "engine"
+        if reason := replica.capabilities(card).engine.forwards(request.upstream):
+            return reason
+        record.preset, record.threshold = steering.preset.name, steering.threshold
+        record.request, record.body = request.asked, request.upstream.body
+        record.files = self._models.files(names) if steering.preset.calibrated else {}
+        return place, request if replica.kind.has_choices else replace(request, n=1), steering
 
-    async def _steer(self, ask: Ask, steering: Steering, data: bytes) -> None:
-        settings, client, account = self._settings, self._client, self._account
-        place = least_loaded(self._places)
-        dialect = _able(place[0].dialect, ask)
-        ask = ask if dialect.has_choices else replace(ask, n=1)
-        account.preset, account.threshold = steering.preset.name, steering.threshold
-        account.request, account.body = ask.request, ask.body
-        if settings.shadow:
-            account.status = account.reason = "shadow"
-            self._headers.popall("Accept-Encoding", None)
-            tap = Tap(ask)
-            try:
-                await self._forward(data, ask.stream, tap)
-            finally:
-                if tap.complete:
-                    account.result, self.afterwards = "ok", partial(tap.estimate, steering, account)
-            return
-        places = [other for other in self._places if other[0].dialect is dialect]
-        wire = WIRES[ask.route](ask, dialect, client.pending)
-        job = Job(ask, client, wire, self._plain_headers(), places, steering, random.random() < settings.control)
-        await relay(job, place, account, keep_text=bool(settings.record or settings.learn))
+    async def _steer(self, place: Place, request: ClientRequest, steering: Steering) -> str | None:
+        """Returns why it has to be forwarded after all, if it has. Then the client has had nothing."""
+        request.upstream.headers, settings = self._plain_headers(), self._settings
+        places = [other for other in self._places if other[0].kind is place[0].kind]
+        reply = SteeredReply(request, steering, self._client, self._record, places, random.random() < settings.control)
+        return await reply.run(place, keep_text=bool(settings.record or settings.learn))
 
-    async def _forward(self, data: bytes, streams: bool, tap: Tap | None = None) -> None:
-        self._client.say(self._account.status, self._account.reason)
-        request, serving = self._client.request, [replica for replica, _ in self._places]
+    async def _shadow(self, data: bytes, request: ClientRequest, steering: Steering) -> None:
+        record, reader = self._record, ShadowReader(request)
+        record.status = record.reason = "shadow"
+        self._headers.popall("Accept-Encoding", None)
+        try:
+            await self._forward(data, request.stream, reader)
+        finally:
+            if reader.complete:
+                record.result, self.afterwards = "ok", partial(reader.estimate, steering, record)
+
+    async def _forward(self, data: bytes, streams: bool, shadow: ShadowReader | None = None) -> None:
+        client, serving = self._client, [replica for replica, _ in self._places]
+        client.say(self._record.status, self._record.reason)
         replicas, possible = serving or [self._fallback()], serving or self._fleet.replicas
-        if (
-            len(possible) > 1
-            and not self._client.preflight
-            and (kept := response_id(request.method, request.path, data))
-        ):
-            found = await keeper(kept, possible, self._plain_headers())
-            replicas = [found] if found else replicas
-        await forward(self._client, replicas, self._headers, data, self._account, streams=streams, tap=tap)
+        kept = (
+            len(possible) > 1 and not client.preflight and response_id(client.request.method, client.request.path, data)
+        )
+        if kept and (found := await keeper(kept, possible, self._plain_headers())):
+            replicas = [found]
+        await forward(client, replicas, self._headers, data, self._record, streams=streams, shadow=shadow)
 
     def _fallback(self) -> Replica:
         """For a request that names no model: the first that is up, and speaks its kind of route."""
-        native = self._client.ollama
-
-        def rank(replica: Replica) -> tuple[bool, bool]:
-            return not replica.link.up, native and not (replica.dialect and "ollama" in replica.dialect.routes)
-
-        return min(self._fleet.replicas, key=rank)
-
-    async def _merge_lists(self) -> bool:
-        """Answer with the models of all upstreams. If none lists any, the request is forwarded like any other."""
-        path, replicas = self._client.request.path, [replica for replica in self._fleet.replicas if replica.link.up]
-        if path not in _LISTS or len(replicas) < 2:
-            return False
-        field, key = _LISTS[path]
-        headers = CIMultiDict({"Content-Type": "application/json"})
-
-        async def listed(replica: Replica) -> dict[str, Body]:
-            try:
-                leg = Leg(replica.link, _LIST_SECONDS)
-                reply = await leg.call(path, self._plain_headers())
-                said = leg.response.headers.items()
-                headers.update({name: value for name, value in said if name.lower().startswith(_FOR_BROWSERS)})
-                named = ((replica.renamed.get(entry[key], entry[key]), entry) for entry in reply[field])
-                return {name: entry | {key: name} for name, entry in named if name}
-            except (Broken, LookupError, TypeError):
-                return {}
-
-        merged = {name: entry for each in await asyncio.gather(*map(listed, replicas)) for name, entry in each.items()}
-        if merged:
-            self._account.status, self._account.reason, self._account.result = "forwarded", "route", "ok"
-            self._client.say("forwarded", "route")
-            kind = {"object": "list"} if field == "data" else {}
-            await self._client.send(200, msgspec.json.encode(kind | {field: list(merged.values())}), headers)
-        return bool(merged)
+        native = self._client.api.route == "ollama"
+        return min(self._fleet.replicas, key=lambda each: (not each.http.up, native and each.kind is not Ollama))
 
 
-def _able(dialect: type[Dialect] | None, ask: Ask) -> type[Dialect]:
-    if dialect is None or ask.route not in dialect.routes:
-        raise Unsteerable("engine")
-    if ask.tools and not dialect.calls_tools:
-        raise Unsteerable("tools")
-    return dialect
-
-
-class _Named(msgspec.Struct):
-    model: object = None
+def _wished(given: object, header: str | None) -> str | None:
+    """The preset that a request names, or "off"."""
+    if given is None and (given := header or None) is None:
+        return None
+    if not isinstance(given, str) and given is not False:
+        raise ProxyError(400, "invalid_preset", """'surefoot' must be a preset's name, "off" or false.""")
+    try:
+        return check_choice(OFF if given is False else given.strip().lower())
+    except SurefootError as error:
+        raise ProxyError(400, "invalid_preset", str(error)) from error
 
 
 def _named(data: bytes) -> object:

@@ -1,11 +1,11 @@
 """Pass a request on as it is, and its reply back as it comes."""
 
-from surefoot.serve.account import Account
+from surefoot.engines.http import Exchange, Headers
+from surefoot.errors import EngineError, UnreachableError
 from surefoot.serve.client import Client
-from surefoot.serve.faults import Broken, Unreachable
-from surefoot.serve.fleet import Replica
-from surefoot.serve.link import Headers, Leg
-from surefoot.serve.shadow import Tap
+from surefoot.serve.observe.request_record import RequestRecord
+from surefoot.serve.observe.shadow import ShadowReader
+from surefoot.serve.replicas.fleet import Replica
 
 WHOLE_REPLY = 6
 """A reply that is not streamed is silent until it is complete, so it gets this many timeouts."""
@@ -16,49 +16,49 @@ async def forward(
     replicas: list[Replica],
     headers: Headers,
     data: bytes,
-    account: Account,
+    record: RequestRecord,
     *,
     streams: bool,
-    tap: Tap | None = None,
+    shadow: ShadowReader | None = None,
 ) -> None:
     """Another replica is tried only if the first can't be reached, since the request may have effects."""
     left = list(replicas)
     while True:
         replica = min(left, key=Replica.rank)
         left.remove(replica)
-        account.upstream = replica.link.url
-        leg = Leg(replica.link, replica.link.timeout * (1 if streams else WHOLE_REPLY))
+        record.upstream = replica.http.name
+        exchange = Exchange(replica.http, replica.http.timeout * (1 if streams else WHOLE_REPLY))
         try:
             with replica.busy():
-                await leg.open(client.request.method, client.request.rel_url.raw_path_qs, headers, data or None)
-                return await _pass_back(leg, client, account, tap)
-        except Unreachable:
+                await exchange.open(client.request.method, client.request.rel_url.raw_path_qs, headers, data or None)
+                return await _pass_back(exchange, client, record, shadow)
+        except UnreachableError:
             if not left:
                 raise
-            account.moves += 1
+            record.moves += 1
         finally:
-            leg.close()
+            exchange.close()
 
 
-async def _pass_back(leg: Leg, client: Client, account: Account, tap: Tap | None) -> None:
-    response = leg.response
+async def _pass_back(exchange: Exchange, client: Client, record: RequestRecord, shadow: ShadowReader | None) -> None:
+    response = exchange.response
     client.head(response.status, response.headers, response.content_length)
     client.untouched = True
-    if tap and response.status == 200:
-        tap.begin(response.content_type)
+    if shadow and response.status == 200:
+        shadow.begin(response.content_type)
     try:
-        while data := await leg.read():
+        while data := await exchange.read():
             client.pending.append(data)
-            if tap:
-                tap.feed(data)
+            if shadow:
+                shadow.feed(data)
             if data.endswith(b"data: [DONE]\n\n"):  # a client may hang up the moment that it has this
-                account.result = "ok"
+                record.result = "ok"
             if not client.flush_now():
                 await client.flush()
-    except Broken:
-        if account.result != "ok":
+    except EngineError:
+        if record.result != "ok":
             raise
-    if tap:
-        tap.feed(b"")
-    account.result = "ok" if response.status < 400 else "error"
+    if shadow:
+        shadow.feed(b"")
+    record.result = "ok" if response.status < 400 else "error"
     await client.finish()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from surefoot.errors import SurefootError
-from surefoot.serve.faults import Fault
+from surefoot.serve.errors import ProxyError
 
 ANY = "*"
 _PRIVATE = (".localhost", ".internal", ".local", ".home.arpa", ".svc")  # no one can register a name under these
@@ -66,17 +66,19 @@ class Gate:
         self._hosts = {address.lower(), *map(_named_host, hosts)}
         self._origins = set(map(_named_origin, origins))
 
-    def refusal(self, headers: Mapping[str, str], needs_key: bool = True) -> Fault | None:
+    def refusal(self, headers: Mapping[str, str], needs_key: bool = True) -> ProxyError | None:
         if self._key and self._has_key(self._key, headers):
             return None
         if self._key and needs_key:
-            return Fault(401, "invalid_api_key", "The API key is missing or wrong.")
+            return ProxyError(401, "invalid_api_key", "The API key is missing or wrong.")
         host = headers.get("Host")
         # With a key set, this is a health check or a preflight, and load balancers send those under any name.
         if host and not self._key and not self._ours(_site(f"//{host}").host):
-            return Fault(403, "host_not_allowed", "The request's Host is not one that --allow-host names.")
+            return ProxyError(403, "host_not_allowed", "The request's Host is not one that --allow-host names.")
         if not self._welcome(headers, host or ""):
-            return Fault(403, "origin_not_allowed", "The request is from a web page that --allow-origin does not name.")
+            return ProxyError(
+                403, "origin_not_allowed", "The request is from a web page that --allow-origin does not name."
+            )
         return None
 
     @staticmethod

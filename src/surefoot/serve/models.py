@@ -6,7 +6,7 @@ from typing import Any
 
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool
-from surefoot.presets import DEFAULT, Steering, every_preset, granted, stamped
+from surefoot.presets import DEFAULT, Steering, every_preset, granted, overrides_of, stamped
 from surefoot.serve.settings import Settings
 
 Changes = list[tuple[str | None, str | None]]
@@ -17,8 +17,8 @@ class Models:
     def __init__(self, settings: Settings) -> None:
         """Raises SurefootError for a setting or a file that can't be used."""
         self._given: dict[str | None, dict[str, Any]] = {None: settings.steering}
-        for name, own in settings.models.items():  # a preset may have a risk of its own, or take none
-            self._given[name] = settings.steering | ({"risk": None} if "preset" in own else {}) | own
+        for name, own in settings.models.items():
+            self._given[name] = settings.steering | overrides_of(own)
         self._stamps: dict[str | Path | None, object] = {name: _stamp(given) for name, given in self._given.items()}
         self._loaded = {name: every_preset(**given) for name, given in self._given.items()}
         self._lessons = settings.lessons

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from surefoot.engines.http import server_root
+from surefoot.engines.network import server_root
 from surefoot.errors import SurefootError
 from surefoot.records.lessons import LearnFolder
 from surefoot.serve.gate import Gate, is_loopback

@@ -17,11 +17,11 @@ from typing import Any
 from prometheus_client.multiprocess import mark_process_dead
 
 from surefoot.errors import SurefootError
-from surefoot.serve import savings
 from surefoot.serve.app import Proxy
-from surefoot.serve.journal import check_record, log
-from surefoot.serve.metrics import combined
 from surefoot.serve.models import Models
+from surefoot.serve.observe import savings
+from surefoot.serve.observe.log import check_record, log
+from surefoot.serve.observe.metrics import combined
 from surefoot.serve.settings import Settings
 
 _RESTART_SECONDS = 1.0

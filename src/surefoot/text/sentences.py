@@ -13,7 +13,9 @@ _CLOSERS = "\"')]*_”’"
 _CONTINUES = "=+/<>,;:^×÷·≈≠≤≥)]"
 _ABBREVIATION = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|vs|cf|Eq|eq|Fig|fig|approx|resp|viz)|\b[ie]\.[eg])$")
 _LIST_MARKER = re.compile(r"[\s*#>_-]*(?:(?:Step|Case) )?(?:\d{1,3}|[A-Za-z]|[ivx]{2,4})")
-_LAST_WORD = re.compile(r" (?!(?:math|numpy|sympy|self|itertools|random)$)[a-z]{4,}$")
+# What a stop can follow and be known at once to end a sentence: not a number, a module, a call or the e of "e.g.".
+_NO_LAST_WORD = "math|numpy|sympy|self|itertools|random|np|pd|df|os|re|sys|plt|[aeipuAU]"
+_LAST_WORD = re.compile(rf"(?:[ -](?!(?:{_NO_LAST_WORD})$)[A-Za-z'’]+|[^(]\)|[$\]%”])$")
 _MATHS = {"\\(": "\\)", "\\[": "\\]", "\\begin{": "\\end{"}
 _ONE_LINE = ("$", "`")
 
@@ -40,7 +42,7 @@ class Sentences:
     """Push text in, and pull sentences out. The result does not depend on how the text was chunked.
 
     A newline ends a sentence at once. A full stop needs the first character of what follows, unless `eager` is set:
-    then one that follows an ordinary word counts at once, for drivers that can't take a token back.
+    then any that can't be part of a number or a name counts at once, for drivers that can't take a token back.
     """
 
     def __init__(self, eager: bool = False) -> None:
@@ -224,7 +226,12 @@ class Sentences:
         tail = self._text[max(self._at, at - 8) : at]
         if self._text[at] == "." and (_ABBREVIATION.search(tail) or _LIST_MARKER.fullmatch(self._text, self._at, at)):
             return at + 1, None
-        if self._eager and _LAST_WORD.search(self._text[max(self._at, at - 30) : at]):
+        factorial = self._text[at] == "!" and not tail[-2:].isalpha()
+        if (
+            self._eager
+            and not factorial
+            and (self._text[at] == "?" or _LAST_WORD.search(self._text[max(self._at, at - 30) : at]))
+        ):
             return at + 1, at + 1
         end = self._skip(self._skip(at, _STOPS), _CLOSERS)
         following = self._skip(end, " \t\u00a0\u202f")

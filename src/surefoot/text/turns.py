@@ -3,27 +3,35 @@
 import re
 from typing import NamedTuple
 
+from surefoot.text.formats import FORMATS, THINKING_MARKERS
+
 UNREADABLE = "\ufffc"
 """Stands for a part of a message that is not text, such as an image."""
 _ROLE = "system|developer|user|human|assistant|model|tool|observation|ipython"
+_TURNS = "|".join(re.escape(each.turn) for each in FORMATS if each.turn)
+_THINKING = "|".join(re.escape(marker) for marker in THINKING_MARKERS)
+_CALLS = "|".join(re.escape(each.tool_marks[0]) for each in FORMATS if each.tool_marks)
 _TEMPLATED = re.compile(
-    rf"(?:<\|im_(?:start|system|user|assistant)\|>|<\|start\|>|<\|start_header_id\|>|<start_of_turn>|<\|turn>) ?(\w+)"
+    rf"(?:<\|im_(?:start|system|user|assistant)\|>|<\|start_header_id\|>|<start_of_turn>|{_TURNS}) ?(\w+)"
     rf"|<[|｜]({_ROLE})[|｜]>|\[(/?INST|SYSTEM_PROMPT)\]",
     re.IGNORECASE,
 )
 _PLAIN = re.compile(rf"^(?:### )?({_ROLE}|question|problem|answer|solution|response|q|a) ?:", re.I | re.MULTILINE)
 _MARKER = re.compile(
-    r"<\|?/?[\w▁]{1,40}\|>|<｜[\w▁]{1,40}｜>|</?(?:s|bos|think|end_of_turn|pad|sop)>|\[/?(?:THINK|SYSTEM_PROMPT|gMASK)\]"
+    r"<\|?/?[\w▁]{1,40}\|>|<｜[\w▁]{1,40}｜>|</?(?:s|bos|end_of_turn|pad|sop)>|<\w{1,40}\|>|"
+    rf"\[/?(?:SYSTEM_PROMPT|gMASK)\]|{_THINKING}"
 )
 _MEDIA = re.compile(r"<\|?(?:image|audio|video|vision|start_of_image|__media__)\w*\|?>|\[IMG\]")
-_CHANNEL = re.compile(r"<\|channel\|>\s*\w+")
+_CHANNEL = re.compile("|".join(rf"{re.escape(each.channels.starts[0])}\s*\w+" for each in FORMATS if each.channels))
 _SAME = {
     **dict.fromkeys(("human", "inst", "question", "problem", "q"), "user"),
     **dict.fromkeys(("model", "/inst", "answer", "solution", "response", "a"), "assistant"),
     "system_prompt": "system",
 }
 # A prompt that only talks about tools loses its ending, which is the safe mistake.
-_TOOLS = re.compile(r'<tools>|<\|?tool_call|<\|tool>|tool▁call|AVAILABLE_TOOLS|namespace functions|"parameters"\s*:')
+_TOOLS = re.compile(
+    rf'{_CALLS}|<tools>|<\|tool_calls?[_|]|<\|tool>|tool▁call|AVAILABLE_TOOLS|namespace functions|"parameters"\s*:'
+)
 
 
 class Turn(NamedTuple):

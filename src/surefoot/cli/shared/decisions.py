@@ -1,6 +1,5 @@
 """How a decision is shown, to people and as JSON."""
 
-from dataclasses import asdict
 from typing import Any
 
 from surefoot.cli.shared.terminal import show
@@ -37,7 +36,7 @@ def as_fields(decision: Decision, explain: bool) -> dict[str, Any]:
     names = ("start", "end", "p_unnecessary", "action", "reason", "sentence", "recheck", "score", "vote")
     fields = {name: getattr(decision, name) for name in names}
     if decision.trial:
-        fields["trial"] = asdict(decision.trial)
+        fields["trial"] = decision.trial.as_fields()
     if explain:
         fields["neighbours"] = [
             {"id": unit.id, "label": unit.label, "score": unit.score, "text": unit.text} for unit in decision.neighbours

@@ -13,19 +13,19 @@ from pathlib import Path
 from surefoot.engines.http import Http
 from surefoot.engines.inprocess.threads import run_abandonable
 from surefoot.engines.inprocess.weights import find_gguf
-from surefoot.engines.llamacpp import LlamaCpp
+from surefoot.engines.llamacpp import LlamaCpp, cards_of
 from surefoot.errors import EngineError
 
 LOAD_SECONDS = 900
 
 
-class Local(LlamaCpp):
+class Embedded(LlamaCpp):
     kind = "embedded llama.cpp"
     window_advice = "Ask for a larger window, which on the command line follows --max-tokens."
     _cleanup: AsyncExitStack
 
     @classmethod
-    async def start(cls, model: str, notify: Callable[[str], None], window: int, slots: int = 1) -> "Local":
+    async def start(cls, model: str, notify: Callable[[str], None], window: int, slots: int = 1) -> "Embedded":
         path = await run_abandonable(lambda: find_gguf(model, notify))
         notify(f"Loading {path.name}.")
         async with AsyncExitStack() as cleanup:
@@ -33,7 +33,7 @@ class Local(LlamaCpp):
             address = await _spawn(cleanup, {"path": str(path), "key": key, "window": window, "slots": slots})
             http = Http(address, key)
             cleanup.push_async_callback(http.close)
-            engine = cls(http, await http.call("/props"))
+            engine = cls(http, next(iter(cards_of(await http.ask("/props"), {}).values())))
             engine._cleanup = cleanup.pop_all()
         return engine
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import transformers
 
+from surefoot.control.legs import Delta
 from surefoot.control.request import Messages
-from surefoot.engines.base import Engine, Finish, Piece, Sampling
+from surefoot.engines.base import Body, Engine, EngineRequest, Sampling
 from surefoot.engines.inprocess import hub
 from surefoot.engines.inprocess.threads import run_abandonable
 from surefoot.errors import EngineError
@@ -42,10 +43,11 @@ class Transformers(Engine):
     async def start(cls, model: str, notify: hub.Notify) -> "Transformers":
         return cls(model, *await run_abandonable(lambda: _load(model, notify)))
 
-    async def render(self, messages: Messages) -> str:
-        return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
+    async def _render(self, messages: Messages, switches: Body) -> str:
+        template = self._tokenizer.apply_chat_template
+        return str(template(list(messages), tokenize=False, add_generation_prompt=True, **switches))
 
-    async def tokenize(self, text: str) -> list[int]:
+    async def tokenize(self, text: str, request: EngineRequest | None = None, start: bool = False) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     @asynccontextmanager
@@ -53,7 +55,7 @@ class Transformers(Engine):
         async with self._turn:
             yield None
 
-    async def complete(self, prompt: str, sampling: Sampling, slot: int | None = None) -> AsyncGenerator[Piece, None]:
+    async def complete(self, prompt: str, sampling: Sampling, slot: int | None = None) -> AsyncGenerator[Delta, None]:
         steps = self._steps(await self.tokenize(prompt), sampling)
         loop = asyncio.get_running_loop()
         piece = None
@@ -66,7 +68,7 @@ class Transformers(Engine):
             if piece:
                 yield piece
 
-    def _steps(self, ids: list[int], sampling: Sampling) -> Iterator[Piece | None]:
+    def _steps(self, ids: list[int], sampling: Sampling) -> Iterator[Delta | None]:
         prompt_tokens, reused = len(ids), self._reuse(ids)
         for at in range(reused, len(ids), _PROMPT_STEP):
             logits = self._read(ids[at : at + _PROMPT_STEP])
@@ -80,14 +82,12 @@ class Transformers(Engine):
             token = _sample(logits, sampling, generator)
             if sampling.logprobs:
                 chances += (float(logits.log_softmax(0)[token]),)
-            finish: Finish | None = (
-                "stop" if token in self._stops else "length" if made == sampling.max_tokens else None
-            )
+            finish = "stop" if token in self._stops else "length" if made == sampling.max_tokens else None
             if finish != "stop":
                 ids.append(token)
             text = self._decode(ids[anchor:])[len(self._decode(ids[anchor:shown])) :]
             if finish or not text.endswith("\ufffd"):  # or the rest of a character is still to come
-                yield Piece(text, made - counted, finish, prompt_tokens, reused, chances)
+                yield Delta(text, made - counted, finish, prompt_tokens, reused, chances)
                 anchor, shown, counted, chances = shown, len(ids), made, ()
             logits = self._read([token])
 

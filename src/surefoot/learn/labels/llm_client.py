@@ -15,13 +15,13 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from surefoot.control.request import Messages
-from surefoot.engines.http import Http, server_root
-from surefoot.engines.network import is_loopback
+from surefoot.engines.http import Http
+from surefoot.engines.network import is_this_machine, server_root
 from surefoot.errors import EngineError, RefusedError, SurefootError, UnansweredError, UnreachableError, is_rejection
-from surefoot.grading.grader import answer_of
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels.prompts import FILTER
 from surefoot.learn.sources.store import CachedReply, CorpusStore, digest, open_store
+from surefoot.text.splitter import answer_of
 
 PAUSES = (1, 2, 4, 8, 16, 32, 60)
 """Seconds before each new try, unless the server names a longer wait."""
@@ -63,7 +63,7 @@ class JudgeSettings:
     def rates(self) -> tuple[float, float]:
         """With no price, only a judge on this machine that needs no key is taken to be free."""
         parts = server_root(self.url)
-        free = parts and is_loopback(parts) and not (self.key or parts.username)
+        free = parts and is_this_machine(parts) and not (self.key or parts.username)
         return self.price or ((0.0, 0.0) if free else ASSUMED_PRICE)
 
     @property

@@ -1,21 +1,22 @@
 """Ask a model what it would answer if its thought ended at a given place."""
 
 import math
-from contextlib import aclosing
 from typing import NamedTuple
 
-from surefoot.control.probing import ANSWER_PROBE
-from surefoot.engines.base import Engine, Piece, Sampling
-from surefoot.errors import EngineError
+from surefoot.control.generation import room_to_resume
+from surefoot.control.ledger import guess
+from surefoot.control.probes import ANSWER_PROBE, Probe, ProbeReader, of_the_answer
+from surefoot.engines.base import Engine, Sampling
+from surefoot.engines.stream import GeneratorStream
 from surefoot.evaluate.rollout import INSTRUCTION, messages_for
 from surefoot.jobs.progress import Progress
 from surefoot.learn.sources.corpus import RawTrace
 from surefoot.learn.sources.store import CachedReply, CorpusStore, digest
-from surefoot.run.loop import room_to_resume
-from surefoot.text.boxes import closing_brace, rest_of_box
-from surefoot.text.thinking import HARMONY, TAGS, left_open
+from surefoot.run.driver import run_branch
+from surefoot.text.boxes import rest_of_box
+from surefoot.text.formats import format_of_prompt, left_open
 
-_SAMPLING = Sampling(max_tokens=24, temperature=0, logprobs=True)
+_PROBE = Probe(max_tokens=24)
 
 
 class ProbedAnswer(NamedTuple):
@@ -29,10 +30,10 @@ async def trials(
 ) -> dict[int, ProbedAnswer]:
     """A place has no trial if the thought up to it overflows the window, or the model closes no box there."""
     prompt = await engine.render(rollout.messages or messages_for(rollout.problem, INSTRUCTION, None))
-    if not left_open(prompt):
-        prompt += (HARMONY if "<|start|>" in prompt else TAGS).opener
-    if prompt.endswith(TAGS.opener) and not rollout.thinking[:1].isspace():
-        prompt += "\n"
+    format = format_of_prompt(prompt)
+    prompt += "" if left_open(prompt) else format.opener
+    if prompt.endswith(format.opener) and not rollout.thinking[:1].isspace():
+        prompt += format.gap
     found = {}
     # From the last place back, so that each prompt is a prefix of what the engine has just read or written.
     for place in sorted(places, reverse=True):
@@ -47,22 +48,12 @@ async def trials(
 
 
 async def _ask(key: str, prompt: str, engine: Engine, slot: int | None) -> CachedReply | None:
-    counted = await engine.count(prompt)
-    size = counted or len(prompt) // 3
-    if not room_to_resume(size + _SAMPLING.max_tokens, engine.window, counted is None):
+    ids = await engine.tokenize(prompt)
+    size, reader = len(ids) if ids else guess(prompt), ProbeReader(_PROBE)
+    if not room_to_resume(size + _PROBE.max_tokens, engine.window, not ids):
         return None
-    text, logprobs, written, last = "", list[float](), 0, Piece("", 0)
-    async with aclosing(engine.complete(prompt, _SAMPLING, slot)) as pieces:
-        async for last in pieces:
-            text, written = text + last.text, written + last.tokens
-            # A token that opens with the closing brace tells of the spacing after the box, and not of the answer.
-            closed = closing_brace(text, depth=1)
-            if closed is None or closed > len(text) - len(last.text):
-                logprobs += last.logprobs
-            if closed is not None:
-                break
-        else:
-            if last.finish is None:
-                raise EngineError(f"The {engine.kind} engine broke off a probe before its end.")
-    confidence = round(math.exp(min(logprobs)), 3) if logprobs else None
-    return CachedReply(key, text, size - (last.cached_tokens or 0), written, confidence=confidence)
+    sampling = Sampling(max_tokens=_PROBE.max_tokens, temperature=0, logprobs=True)
+    await run_branch(GeneratorStream(engine.complete(prompt, sampling, slot)), reader.take)
+    trial = reader.trial()
+    confidence = round(math.exp(min(of_the_answer(trial.logprobs))), 3) if trial.logprobs else None
+    return CachedReply(key, trial.text, size - (reader.last.cached_tokens or 0), reader.tokens, confidence=confidence)

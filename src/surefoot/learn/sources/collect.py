@@ -1,13 +1,12 @@
 """Unsteered rollouts of a live model."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import chain, filterfalse, islice
 from pathlib import Path
 
-from surefoot.engines.base import Engine, Piece, Sampling
-from surefoot.errors import EngineError, SurefootError, TooLongError
+from surefoot.engines.base import Engine, Sampling
+from surefoot.errors import SurefootError
 from surefoot.evaluate import benchmarks
 from surefoot.evaluate.evaluation import cap_for
 from surefoot.evaluate.rollout import INSTRUCTION, messages_for, seed_for
@@ -18,8 +17,7 @@ from surefoot.learn.sources.corpus import RawTrace
 from surefoot.learn.sources.store import CorpusStore, digest, problem_id_of
 from surefoot.records.problems import read_problems
 from surefoot.records.runs import BASE, Problem
-from surefoot.run.reply import does_not_think
-from surefoot.text.thinking import Splitter, left_open, thought_and_answer
+from surefoot.run.reply import Run, does_not_think
 
 DEEPSCALER = "deepscaler"
 _MOST_THOUGHTLESS = 8
@@ -133,22 +131,16 @@ def _name(problem: Problem, sample: int) -> str:
 async def _roll_out(plan: CollectSettings, job: Job, engine: Engine, slot: int | None, progress: Progress) -> RawTrace:
     problem = job.problem
     messages = messages_for(problem.problem, plan.instruction, plan.system)
-    prompt = await engine.render(messages)
-    limit = plan.sampling.max_tokens
-    if engine.window:
-        limit = min(limit, engine.window - (await engine.count(prompt) or len(prompt) // 3) - 1)
-    if limit < 1:
-        raise TooLongError(f"The prompt does not fit the engine's window of {engine.window} tokens.")
-    sampling = replace(plan.sampling, max_tokens=limit, seed=seed_for(plan.sampling.seed, problem, job.sample))
-    splitter, parts, tokens, last = Splitter(left_open(prompt)), [], 0, Piece("", 0)
-    async with aclosing(engine.complete(prompt, sampling, slot)) as pieces:
-        async for last in pieces:
-            progress.count(last.tokens)
-            tokens += last.tokens * splitter.thinking
-            parts += splitter.feed(last.text)
-    if last.finish is None:
-        raise EngineError(f"The {engine.kind} engine broke off its reply before the end.")
-    thinking, response = thought_and_answer(parts + splitter.close())
+    counted = 0
+
+    def count(_: object) -> None:
+        nonlocal counted
+        progress.count(run.generation.tokens - counted)
+        counted = run.generation.tokens
+
+    sampling = replace(plan.sampling, seed=seed_for(plan.sampling.seed, problem, job.sample))
+    run = Run(engine, sampling, on_event=count, strict=True)
+    reply = await run.finish(await engine.render(messages), None, slot)
     return RawTrace(
         id=_name(problem, job.sample),
         problem_id=problem_id_of(problem.problem),
@@ -157,8 +149,8 @@ async def _roll_out(plan: CollectSettings, job: Job, engine: Engine, slot: int |
         problem=problem.problem,
         answer=problem.answer or None,
         messages=[dict(message) for message in messages],
-        thinking=thinking,
-        response=response,
-        finish=last.finish,
-        tokens=tokens,
+        thinking=run.joined("thinking"),
+        response=reply.answer,
+        finish=reply.finish,
+        tokens=run.generation.thinking,
     )

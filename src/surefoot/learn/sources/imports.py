@@ -15,8 +15,8 @@ from surefoot.records.problems import first_of
 from surefoot.records.rows import OnError, Row, read_rows
 from surefoot.records.runs import BASE, Folder
 from surefoot.records.traces import OUTPUT_FIELDS, THINKING_FIELDS, messages_in, text_of
-from surefoot.run.replay import reply_in
-from surefoot.text.thinking import HARMONY, TAGS, Splitter, thought_and_answer
+from surefoot.text.formats import THINKING_MARKERS
+from surefoot.text.splitter import reply_in, split_output
 
 
 def take(store: CorpusStore, rollouts: Iterable[RawTrace]) -> Counter[str]:
@@ -67,9 +67,8 @@ def _base_of(folder: Folder) -> Iterator[RawTrace]:
 
 
 def _parts(text: str) -> tuple[str, str]:
-    text, opened = reply_in(text)
-    splitter = Splitter(opened)
-    return thought_and_answer(splitter.feed(text) + splitter.close())
+    thinking, answer = split_output(*reply_in(text))
+    return thinking, answer.strip()
 
 
 def rollout_of(row: Row, dataset: str) -> RawTrace:
@@ -115,6 +114,6 @@ def _first_injection(thinking: str, injected: Any) -> int | None:
     if not (isinstance(injected, list) and injected):
         return None
     words = str(injected[0])
-    for closer in (*TAGS.closers, *HARMONY.closers):
+    for closer in THINKING_MARKERS:
         words = words.partition(closer)[0]
     return max(thinking.find(words.strip()), 0)

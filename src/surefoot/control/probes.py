@@ -1,0 +1,80 @@
+"""Ask the model for its answer on a side branch, and read how sure it is."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from surefoot.control.events import TrialAnswer
+from surefoot.control.legs import Delta
+from surefoot.errors import broken
+from surefoot.text.boxes import closing_brace, rest_of_box
+
+DEER_PROBE = "\n**Final Answer**\n\\boxed"
+"""From Yang et al., "Dynamic Early Exit in Reasoning Models" (arXiv 2504.15895)."""
+ANSWER_PROBE = DEER_PROBE + "{"
+FAILED = TrialAnswer("", None)
+"""The reply to a probe that was sent and came to nothing."""
+_ROUNDING = 1e-4  # by which an engine's log-probability may be above 0
+
+
+def _box_closed(text: str) -> bool:
+    return closing_brace(text, depth=1) is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """A side branch, which no client sees: the thought so far, then `text`, then a few tokens of the model's.
+
+    A policy yields it, and is sent a TrialAnswer, or None where no probe can be made.
+    """
+
+    text: str = ANSWER_PROBE
+    max_tokens: int = 20
+    temperature: float = 0.0
+    logprobs: bool = True
+    enough: Callable[[str], bool] | None = _box_closed
+    """Whether what has been generated so far will do."""
+    at: int | None = None
+    """Where in the output it branches off, if not at the end of the sentence."""
+    optional: bool = True
+    """If not, an evaluation takes its failure for a fault of the engine, and tries again."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.text, str) and self.max_tokens >= 1 and self.temperature >= 0):
+            raise ValueError("a probe needs some text, a max_tokens of 1 or more, and a temperature of 0 or more")
+
+
+def trial_answer(text: str, logprobs: Sequence[float]) -> TrialAnswer:
+    """Its confidence is 0 if the box is empty or never closes."""
+    answer = rest_of_box(text)
+    if not logprobs or not all(each <= _ROUNDING for each in logprobs):  # raw logits would make any answer look sure
+        return TrialAnswer(answer, None, text)
+    chances = [math.exp(each) for each in of_the_answer(logprobs)]
+    return TrialAnswer(answer, round(sum(chances) / len(chances), 9) if answer else 0.0, text, tuple(logprobs))
+
+
+def of_the_answer(logprobs: Sequence[float]) -> Sequence[float]:
+    """The token that closes the box tells mostly of the spacing after it."""
+    return logprobs[:-1] or logprobs
+
+
+class ProbeReader:
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._text, self._logprobs = probe, "", list[float]()
+        self.tokens = 0
+        self.last = Delta()
+        self._complete = False
+
+    def take(self, delta: Delta) -> bool:
+        """Returns whether more is wanted."""
+        self._text += delta.content
+        self._logprobs += delta.logprobs
+        self.tokens += delta.tokens
+        self.last, enough = delta, self._probe.enough
+        self._complete = bool(delta.finish or self.tokens >= self._probe.max_tokens or (enough and enough(self._text)))
+        return not self._complete
+
+    def trial(self) -> TrialAnswer:
+        if not self._complete:
+            raise broken("broke off a probe before its end")
+        return trial_answer(self._text, self._logprobs)

@@ -1,0 +1,153 @@
+"""Drive a Controller from the tokens of one sequence. Inside an engine there are no legs, so it needs no Generation.
+
+All state follows from the tokens that were really produced, never from the number of calls. So a sampled token may be
+thrown away, and a request that comes back after preemption is steered on from the same point by a new TokenDriver.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from surefoot.control.controller import BaseController
+from surefoot.control.events import Decision, Event, Failure, Steer, Text
+from surefoot.control.ledger import Ledger
+from surefoot.control.request import Request
+from surefoot.plugins.vocabulary import Vocabulary
+from surefoot.presets import Steering
+from surefoot.text.formats import left_closed, left_open
+
+PATIENCE = 32
+"""Placeholders in a row after which real ids are taken to be missing."""
+_LONGEST_CHARACTER = 8  # tokens; a model may also write bytes that are no character
+_RECALL = 32
+
+_log = logging.getLogger("surefoot")
+
+
+class TokenDriver:
+    def __init__(
+        self,
+        steering: Steering,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        *,
+        tools: bool | None = None,
+        schema: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+        stops: Sequence[str] = (),
+        log: logging.Logger = _log,
+    ) -> None:
+        self._vocabulary, self._limit, self._stops, self._log = vocabulary, limit, stops, log
+        self._controller: BaseController | None = None
+        self._read = 0
+        self._recent: list[int] = []
+        self._partial: list[int] = []  # of a character
+        self._forcing: list[int] = []  # what is to follow the tokens that have been read
+        self._warned = False
+        self.applied: list[Steer] = []
+        self.decisions: list[Decision] = []
+        self._prompt_tokens, self._injected = len(prompt), 0
+        self._proposal: Steer | None = None
+        try:
+            if not left_closed(tail := vocabulary.tail(prompt)):
+                request = Request.of(prompt=vocabulary.whole(prompt))
+                request = replace(request, tools=request.tools if tools is None else tools, schema=schema)
+                self._controller = BaseController(steering.parts(request), opened=left_open(tail), can_cut=False)
+        except Exception as error:
+            self._fail(f"{type(error).__name__}: {error}")
+
+    @property
+    def done(self) -> bool:
+        return self._controller is None
+
+    def ledger(self, output: Sequence[int]) -> Ledger:
+        """Nothing is generated beyond a cut, read again or probed."""
+        return Ledger(self._prompt_tokens, len(output) - self._injected, self._injected)
+
+    def continues(self, output: Sequence[int]) -> bool:
+        """Whether `output` goes on from what has been read."""
+        return list(output[self._read - len(self._recent) : self._read]) == self._recent
+
+    def next(self, output: Sequence[int]) -> int | None:
+        """The token that must follow `output`, if any. An id below 0 is a placeholder. Never raises."""
+        if self._controller is None:
+            return None
+        try:
+            return self._next(output)
+        except Exception as error:  # which would take the whole engine down
+            self._fail(f"{type(error).__name__}: {error}")
+            return None
+
+    def _next(self, output: Sequence[int]) -> int | None:
+        while (controller := self._controller) and self._read < len(output):
+            if self._forcing:
+                made = output[self._read : self._read + len(self._forcing)]
+                if any(0 <= token != forced for token, forced in zip(made, self._forcing, strict=False)):
+                    self._forcing = []  # a grammar or another processor had its way, or the proposal came too late
+                    self._take(controller.decline())
+                elif len(made) < len(self._forcing):
+                    return self._forcing[len(made)]
+                elif min(made) < 0:
+                    return self._wait(output)
+                else:
+                    self._accept(controller)
+                continue
+            if (token := output[self._read]) < 0:
+                return self._wait(output)
+            self._pass([token])
+            self._partial.append(token)
+            text = self._vocabulary.text(self._partial)
+            if not text.endswith("\ufffd") or len(self._partial) >= _LONGEST_CHARACTER:
+                self._partial = []
+                self._take(controller.feed(text))
+                if self._forcing and min(output[self._read :], default=0) < 0:  # an unknown token is in the way
+                    self._forcing = []
+                    self._take(controller.decline())
+                    self._warn("token ids reach the logits processor a step late")
+        return self._forcing[0] if self._forcing and self._controller else None
+
+    def _pass(self, tokens: list[int]) -> None:
+        self._read += len(tokens)
+        self._recent += tokens
+        del self._recent[:-_RECALL]
+
+    def _wait(self, output: Sequence[int]) -> int | None:
+        if len(output) - self._read > PATIENCE + len(self._forcing):
+            self._warn("the logits processor gets placeholders in place of token ids")
+        return None
+
+    def _accept(self, controller: BaseController) -> None:
+        assert self._proposal
+        self._pass(self._forcing)
+        self._injected += len(self._forcing)
+        self._forcing = []
+        self.applied.append(self._proposal)
+        self._take(controller.accept())
+        if self._proposal.decision.action == "end":
+            self._controller = None
+
+    def _take(self, events: list[Event]) -> None:
+        for event in events:
+            if type(event) is Text and event.part == "answer" and event.text.strip():
+                self._controller = None
+            elif type(event) is Decision:
+                self.decisions.append(event)
+            elif type(event) is Failure:
+                self._fail(event.message)
+            elif type(event) is Steer and self._controller:
+                ids = self._vocabulary.ids(event.text)
+                no_room = self._limit is not None and self._read + len(ids) >= self._limit
+                if no_room or any(stop in event.text for stop in self._stops):
+                    self._take(self._controller.decline())
+                else:
+                    self._proposal, self._forcing = event, ids
+
+    def _warn(self, what: str) -> None:
+        if not self._warned:
+            self._warned = True
+            self._log.warning("surefoot can't steer this request: %s. Try --no-async-scheduling.", what)
+
+    def _fail(self, message: str) -> None:
+        self._controller = None
+        self._log.warning("surefoot failed, so the rest of this request runs unsteered: %s", message)

@@ -1,0 +1,176 @@
+"""Find out by trying, before any client's stream is cut, whether a model on a server can be resumed."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from time import monotonic
+from typing import Literal
+
+from surefoot.control.legs import Delta, Leg, Opening, Written
+from surefoot.control.transcript import Parser
+from surefoot.engines.base import Call, EngineRequest, Ids, ServerRules
+from surefoot.engines.server import ServerEngine
+from surefoot.errors import RefusedError
+from surefoot.text.formats import left_closed, left_open
+from surefoot.text.splitter import Splitter
+
+Filing = Literal["field", "inline"]
+"""Where an engine puts a thought: in a field of its own, or in the content with its markers."""
+
+TOKENS = 8
+RETRY_SECONDS = 60.0
+PATIENCE = 10.0
+"""Seconds for which a request waits for another's trial, before it is forwarded."""
+SAMPLE = "Okay, so I need to work out"
+"""The thought that an engine is asked to go on from. What is found out is shared, so it is never a client's."""
+_TRIAL = Leg(limit=TOKENS, temperature=0)
+_GAPS = ("", " ", "\n", "\n\n")
+_MISSES = 3  # prompts that a model may answer without thinking before it is left alone for a while
+
+
+class Unsteerable(Exception):
+    """A request is to be forwarded untouched. docs/proxy.md lists the reasons."""
+
+
+def opening_of(prompt: str, output: str) -> Opening | None:
+    """How the start of some raw output begins a thought. None if it does not."""
+    splitter = Splitter(left_open(prompt))
+    thought = "".join(text for part, text in splitter.feed(output) if part == "thinking")
+    gap = thought[: len(thought) - len(thought.lstrip())]
+    return Opening(splitter.format, gap if gap in _GAPS else "\n") if splitter.format and thought.strip() else None
+
+
+class Capabilities:
+    """Each trial is made once, with the prompt of the request that needs it, which is then in the cache.
+
+    What is kept serves every client, so none of it is text of a prompt or a reply.
+    """
+
+    def __init__(self, engine: ServerEngine) -> None:
+        self.engine = engine
+        self.files = False
+        """Whether the chat route has been seen to put a thought in a field."""
+        self.injected: dict[str, Ids | None] = {}
+        self._opening: Opening | None = None
+        self._rules: ServerRules | None = None
+        self._filings: dict[bool, tuple[Filing | None, float]] = {}
+        self._misses = 0
+        self._rest_until = self._no_probes_until = 0.0
+        self._lock = asyncio.Lock()
+
+    @property
+    def allows_probes(self) -> bool:
+        return monotonic() >= self._no_probes_until
+
+    def rest_probes(self) -> None:
+        """One was refused, or came without log-probabilities. That may be the request's fault, so not for good."""
+        self._no_probes_until = monotonic() + 10 * RETRY_SECONDS
+
+    def filing(self, request: EngineRequest) -> Filing | None:
+        """Where a resumed leg would put the thought, if that is up to the engine."""
+        return self._filings[bool(request.structured)][0] if self.engine.uses_chat_route(request) else None
+
+    async def establish(self, request: EngineRequest, known: Parser | None = None) -> Parser | None:
+        """Render the request, and make sure that a cut in it could be resumed, or raise Unsteerable.
+
+        Returns how its first leg is parsed, unless it is a completion. That may be `known` from another replica.
+        """
+        engine, chat = self.engine, request.route != "completion"
+        # A model that is taken not to think is tried again now and then, and no request waits for that.
+        missed = not (known or self._opening) and self._misses >= _MISSES
+        if chat and missed and (monotonic() < self._rest_until or self._lock.locked()):
+            raise Unsteerable("no_thinking")
+        request.prompt = request.prompt if request.prompt.text else await engine.prompt_of(request)
+        if left_closed(request.prompt.text):
+            raise Unsteerable("thinking_off")
+        opened = left_open(request.prompt.text)
+        if not chat and opened and opened.special and request.body.get("skip_special_tokens") is not False:
+            raise Unsteerable("setting")  # the end of the thought would not show
+        if self._rules is None:
+            async with self._turn():
+                self._rules = self._rules or await engine.find_rules(request)
+        request.rules = self._rules
+        if not chat:
+            return None
+        opening = known.opening if known else await self._find_opening(request)
+        if engine.uses_chat_route(request):
+            filing = await self._find_filing(request, opening)
+            if filing is None or (request.constrained and filing != "field"):
+                raise Unsteerable(request.structured or "cannot_resume")
+        return Parser(
+            opening=opening, files=self.files or request.constrained, trims=engine.trims or request.constrained
+        )
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(PATIENCE):
+                await self._lock.acquire()
+        except TimeoutError as error:
+            raise Unsteerable("cannot_resume") from error
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    async def _find_opening(self, request: EngineRequest) -> Opening:
+        if self._opening is None:
+            async with self._turn():
+                if self._opening is None and monotonic() >= self._rest_until:
+                    await self._try_opening(request)
+        if self._opening is None:
+            raise Unsteerable("no_thinking")
+        return self._opening
+
+    async def _try_opening(self, request: EngineRequest) -> None:
+        heard = await self._hear(request, self.engine.bare(request, _TRIAL))
+        if opening := opening_of(request.prompt.text, heard.content):
+            self.files = bool((await self._hear(request, self.engine.shortened(request, _TRIAL))).thought)
+            self._opening = opening
+        else:
+            self._misses += 1
+            self._rest_until = monotonic() + RETRY_SECONDS * (self._misses >= _MISSES)
+
+    async def _find_filing(self, request: EngineRequest, opening: Opening) -> Filing | None:
+        """Where the chat route puts the rest of a thought that it is given the start of. None if it can't go on."""
+        structured = bool(request.structured)
+        if monotonic() >= self._filings.get(structured, (None, 0.0))[1]:
+            async with self._turn():
+                if monotonic() >= self._filings.get(structured, (None, 0.0))[1]:
+                    found = await self._try_filing(request, opening)
+                    sure = found == "field" or (found and not structured)
+                    self._filings[structured] = found, float("inf") if sure else monotonic() + 10 * RETRY_SECONDS
+        return self._filings[structured][0]
+
+    async def _try_filing(self, request: EngineRequest, opening: Opening) -> Filing | None:
+        engine, prompt = self.engine, request.prompt
+        written = Written(opening.between(prompt.text, SAMPLE), SAMPLE)
+        ids = await engine.tokenize(written.whole, request) or ()
+        if (call := engine.resume(request, _TRIAL._replace(written=written._replace(ids=ids)))) is None:
+            return None
+        expected = len(prompt.ids or await engine.tokenize(prompt.text, request, start=True) or ()) + len(ids)
+        try:
+            heard = await self._hear(request, call)
+        except RefusedError as refusal:
+            if refusal.status not in (400, 422):
+                raise
+            await self._hear(request, engine.shortened(request, _TRIAL._replace(limit=1)))  # is the request at fault?
+            return None
+        said = (heard.thought + heard.content).lstrip()
+        if (
+            not said
+            or said.startswith((opening.format.opener, SAMPLE))
+            or abs((heard.prompt_tokens or 0) - expected) > 1
+        ):
+            return None
+        return "field" if heard.thought else "inline"
+
+    async def _hear(self, request: EngineRequest, call: Call) -> Delta:
+        """All of a short leg, as one."""
+        heard = Delta()
+        async with aclosing((await self.engine.open(request, self.engine.sampled(call))).deltas()) as deltas:
+            async for delta in deltas:
+                heard.thought, heard.content = heard.thought + delta.thought, heard.content + delta.content
+                heard.prompt_tokens = delta.prompt_tokens or heard.prompt_tokens
+                request.spent += delta.tokens
+        return heard

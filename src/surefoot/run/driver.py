@@ -1,0 +1,157 @@
+"""The thin shell that carries out a Generation's orders on an Engine. The proxy extends it in serve/steering.py."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from surefoot.control import orders
+from surefoot.control.generation import Generation
+from surefoot.control.legs import Delta, Leg
+from surefoot.control.orders import Declined, Order, Route
+from surefoot.engines.base import Call, Engine, EngineRequest, Ids
+from surefoot.engines.stream import Stream
+from surefoot.errors import EngineError, broken
+from surefoot.run.tasks import aside
+
+T = TypeVar("T")
+PLAN_SECONDS = 5.0
+"""The longest that a waiting client is held up by a call that comes before a cut."""
+PROBE_SECONDS = 10.0
+_LEAVE_SECONDS = 0.02  # for an engine to see that a leg has left its slot
+_MOST_TEXTS = 64
+
+
+class Driver:
+    live = False
+    """As in the Generation's terms."""
+    request: EngineRequest
+    generation: Generation
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.injected: dict[str, Ids | None] = {}
+        """The ids of the few texts that policies write."""
+        self._stream: Stream | None = None
+
+    async def run(self) -> None:
+        """However it ends, no leg is left running, and the Generation has let out and counted all that there is."""
+        machine, result = self.generation.orders(), None
+        resume: Callable[[Any], Order] = machine.send
+        try:
+            while True:
+                try:
+                    order = resume(result)
+                except StopIteration:
+                    return
+                try:
+                    resume, result = machine.send, await self._carry_out(order)
+                except (EngineError, Declined) as failure:
+                    resume, result = machine.throw, failure
+        finally:
+            machine.close()
+            await self._cancel()
+            self.generation.close()
+
+    async def _carry_out(self, order: Order) -> Any:
+        match order:
+            case orders.Read():
+                return await self._read()
+            case orders.Start(leg):
+                return await self._start(leg)
+            case orders.Peek():
+                return self._stream.ahead() if self._stream else []
+            case orders.Cancel():
+                return await self._cancel()
+            case orders.Branch():
+                return await self._in_time(self._branch(order), PROBE_SECONDS)
+            case orders.Plan():
+                return await self._in_time(self._plan(order), PLAN_SECONDS)
+            case orders.Tokenize():
+                return await self._in_time(self._tokenize(order), PLAN_SECONDS)
+            case orders.Compute(work):
+                return await aside(work)
+            case orders.Retry(pause):
+                await asyncio.sleep(pause)
+                return await self._retry()
+
+    async def _in_time(self, work: Awaitable[T], seconds: float) -> T:
+        try:
+            async with asyncio.timeout(seconds if self.live else None):
+                return await work
+        except TimeoutError as error:
+            raise broken("did not answer in time", 504) from error
+
+    async def _read(self) -> bool:
+        assert self._stream
+        return await self._stream.read(self._take, eager=self.live)
+
+    def _take(self, deltas: deque[Delta]) -> bool:
+        return self.generation.take(deltas)
+
+    def _call(self, leg: Leg) -> Call:
+        if (call := self.engine.call(self.request, leg)) is None:
+            raise Declined(self.request.structured or "cannot_resume")
+        return call
+
+    async def _start(self, leg: Leg) -> None:
+        call = self._call(leg)
+        timer = asyncio.get_running_loop().call_later(call.overlap, self._leave) if self._stream else None
+        try:
+            if timer and not call.overlap:
+                await asyncio.sleep(_LEAVE_SECONDS)
+            stream = await self._open(call)
+        finally:
+            if timer:
+                timer.cancel()
+        self._leave()
+        self._stream = stream
+
+    async def _open(self, call: Call) -> Stream:
+        return await self.engine.open(self.request, call)
+
+    def _leave(self) -> None:
+        if stream := self._stream:
+            self._stream = None
+            self.generation.cancelled(stream.ahead())
+            stream.close()
+
+    async def _cancel(self) -> None:
+        if stream := self._stream:
+            self._leave()
+            await stream.aclose()
+
+    async def _branch(self, order: orders.Branch) -> None:
+        if self.live and not self._stream:
+            await asyncio.sleep(_LEAVE_SECONDS)
+        await run_branch(await self.engine.open(self.request, self._call(order.leg)), order.take)
+
+    async def _plan(self, order: orders.Plan) -> Route:
+        if order.purpose == "go_on":
+            return Route(self._call(Leg(order.written)).raw, False, None)
+        await self.engine.locate(self.request)
+        call = self._call(Leg(order.written))
+        self._weigh(order, call)
+        return Route(call.raw, self.engine.shares_cache, await self.engine.window_for(self.request))
+
+    def _weigh(self, order: orders.Plan, call: Call) -> None:
+        """Raises Declined for a cut or a probe that is not worth making."""
+
+    async def _tokenize(self, order: orders.Tokenize) -> Ids | None:
+        if order.kind == "injected" and order.text in self.injected:
+            return self.injected[order.text]
+        ids = await self.engine.tokenize(order.text, self.request, start=order.kind == "prompt")
+        if order.kind == "injected" and len(self.injected) < _MOST_TEXTS:
+            self.injected[order.text] = ids
+        return ids
+
+    async def _retry(self) -> bool:
+        return True
+
+
+async def run_branch(stream: Stream, take: Callable[[Delta], bool]) -> None:
+    async with aclosing(stream.deltas()) as deltas:
+        async for delta in deltas:
+            if not take(delta):
+                return

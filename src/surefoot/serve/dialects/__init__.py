@@ -1,1 +1,0 @@
-"""How each engine renders a chat, counts tokens, and goes on from an unfinished thought."""

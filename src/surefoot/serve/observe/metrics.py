@@ -1,0 +1,69 @@
+"""Prometheus metrics. With several workers, each keeps its values in files that any of them can add up."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from surefoot.serve.observe.request_record import RequestRecord
+
+_SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+
+
+def combined(folder: str) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    MultiProcessCollector(registry, folder)  # type: ignore[no-untyped-call]
+    return registry
+
+
+class Metrics:
+    def __init__(self, folder: str | None = None) -> None:
+        own = CollectorRegistry()
+        self.registry = combined(folder) if folder else own
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"surefoot_{name}", about, labels, registry=own)
+
+        def seconds(name: str, about: str, *labels: str) -> Histogram:
+            return Histogram(f"surefoot_{name}_seconds", about, labels, registry=own, buckets=_SECONDS)
+
+        self.open = Gauge("surefoot_open_requests", "Requests in progress.", registry=own, multiprocess_mode="livesum")
+        self.up = Gauge(
+            *("surefoot_upstream_up", "Whether a replica passes its health checks.", ("upstream",)),
+            registry=own,
+            multiprocess_mode="livemin",
+        )
+        self.reloads = counter("reloads", "Pools and detectors that were read again.", "result")
+        self.dropped = counter("dropped", "Log lines, records and estimates that could not be made.", "what")
+        self._requests = counter("requests", "Finished requests.", "model", "status", "reason", "result")
+        self._duration = seconds("request", "From a request's arrival to its last byte.", "model", "status")
+        self._tokens = counter("tokens", "Tokens of complete replies.", "model", "kind")
+        self._acts = counter("decisions", "Decisions to suppress or end, by outcome.", "model", "action", "outcome")
+        self._moves = counter("failovers", "Times that a request was sent again after a fault.", "model")
+        self._waits = seconds("resume", "From a resume to its first token.", "model")
+        self._resumed = counter("resumed_prompt_tokens", "Of resumes whose engine tells.", "model", "cache")
+        self._sums = counter("savings", "Sums behind /surefoot/savings.", "model", "preset", "group", "sum")
+
+    def count(self, record: RequestRecord) -> None:
+        model = record.model
+        self._requests.labels(model, record.status, record.reason or "", record.result).inc()
+        self._duration.labels(model, record.status).observe(record.seconds)
+        for choice in record.choices:
+            for action, outcome in choice.acts():
+                self._acts.labels(model, action, outcome).inc()
+        if record.moves:
+            self._moves.labels(model).inc(record.moves)
+        for wait in record.waits:
+            self._waits.labels(model).observe(wait)
+        for prompt, cached in ((each.prompt_tokens, each.cached_tokens) for each in record.resumed):
+            if prompt and cached is not None:
+                self._resumed.labels(model, "hit").inc(max(0, cached))
+                self._resumed.labels(model, "miss").inc(max(0, prompt - cached))
+        if (tokens := record.tokens) and record.result == "ok":
+            for kind in ("prompt", "kept", "injected", "discarded", "probe"):
+                self._tokens.labels(model, kind).inc(getattr(tokens, kind))
+            # Grouped by what was drawn, not by what then happened: a request with no cut is in the steered group too.
+            group = "steered" if record.status == "watched" else record.status
+            sums = {"requests": 1, "tokens": tokens.total, "squares": tokens.total**2, "skippable": record.skippable}
+            sums["acted"] = any(status in ("applied", "shadow") for c in record.choices for _, status in c.acts())
+            sums |= {"skippable_upper": record.skippable_upper, "acted_upper": record.acted_upper}
+            for name, value in sums.items():
+                self._sums.labels(model, record.preset, group, name).inc(value)

@@ -1,0 +1,137 @@
+"""Run a request that can be steered, and tell its client what was done."""
+
+from dataclasses import replace
+
+from surefoot.control.generation import Generation
+from surefoot.control.ledger import added_up
+from surefoot.control.scope import why_open
+from surefoot.engines.base import Body
+from surefoot.errors import EngineError
+from surefoot.presets import Steering
+from surefoot.run.tasks import together
+from surefoot.serve.apis.base import ClientRequest, encode
+from surefoot.serve.client import Client, passed_on
+from surefoot.serve.driver import ProxyDriver, Shared
+from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
+from surefoot.serve.replicas.fleet import Place
+from surefoot.text.formats import left_open
+from surefoot.text.splitter import split_output
+
+_OURS_TO_BLAME = (400, 404, 422)  # the request was changed a little, so the upstream gets to see the original
+
+
+class SteeredReply:
+    def __init__(
+        self,
+        request: ClientRequest,
+        steering: Steering,
+        client: Client,
+        record: RequestRecord,
+        places: list[Place],
+        control: bool,
+    ) -> None:
+        kind = places[0][0].kind
+        assert kind
+        self._shared = Shared(request, steering, client, client.api(request, kind, client.pending), places, control)
+        self._client, self._record = client, record
+        self._drivers: list[ProxyDriver] = []
+
+    async def run(self, place: Place, keep_text: bool) -> str | None:
+        """Returns why the request has to be forwarded after all, which can be only while the client has had nothing."""
+        shared, record, request, drivers = self._shared, self._record, self._shared.request, self._drivers
+        # Only a policy that might end the thought needs all of the prompt, to see what the template has added.
+        preset = shared.steering.preset
+        request.upstream.whole_prompt = bool(preset.own) or (preset.calibrated and not why_open(request.asked))
+        drivers.append(first := ProxyDriver(shared, request.upstream, place))
+        try:
+            if reason := await first.prepare():
+                return reason
+            for choice in range(1, request.n):  # beside the first, whose prompt is in that replica's cache
+                drivers.append(
+                    ProxyDriver(shared, replace(first.request, choice=choice, spent=0), first.place, first.parser)
+                )
+            if reason := await self._generate(keep_text):
+                return reason
+        finally:
+            for driver in drivers:
+                driver.release()
+            record.upstream, record.moves = first.replica.http.name, sum(len(driver.failed) for driver in drivers)
+        await self._conclude()
+        return None
+
+    async def _generate(self, keep_text: bool) -> str | None:
+        shared, record, client, reason = self._shared, self._record, self._client, None
+        record.status, record.reason = ("control", "control") if shared.control else ("watched", None)
+        client.say(record.status, record.reason)
+        record.request = shared.request.asked.as_rendered(self._drivers[0].request.prompt.text)
+        for driver in self._drivers:
+            driver.begin(record.request)
+        try:
+            async with together() as group:
+                for driver in self._drivers:
+                    group.create_task(driver.run())
+        except EngineError as fault:
+            if client.started or fault.status not in _OURS_TO_BLAME:
+                raise
+            client.pending.clear()
+            reason = "cannot_resume"
+        finally:
+            if not reason:
+                self._complete_record(keep_text)
+        return reason
+
+    def _complete_record(self, keep_text: bool) -> None:
+        record, generations = self._record, [driver.generation for driver in self._drivers]
+        if all(each.finish for each in generations):
+            record.tokens = added_up([each.ledger for each in generations])
+        for driver, generation in zip(self._drivers, generations, strict=True):
+            transcript = generation.transcript
+            output = transcript.written().whole if keep_text else ""
+            thinking, answer = split_output(output, left_open(driver.request.prompt.text))
+            decisions = [(decision, transcript.statuses.get(id(decision))) for decision in transcript.decisions]
+            injected = [cut.text for cut in generation.cuts]
+            record.choices.append(ChoiceRecord(thinking, answer.lstrip(), generation.finish, decisions, injected))
+            record.waits += driver.waits
+            record.resumed += generation.resumed
+            warnings = (record.warning, generation.truncated, transcript.failure, *generation.warnings)
+            record.warning = next(filter(None, warnings), None)
+        if any(each.cuts for each in generations):
+            record.status = "steered"
+        elif record.status == "watched":
+            record.reason = self._why_not(generations)
+
+    def _why_not(self, generations: list[Generation]) -> str:
+        if any(each.transcript.failure for each in generations):
+            return "failure"
+        if declined := [status for choice in self._record.choices for _, status in choice.acts()]:
+            return declined[-1]
+        if not any(each.transcript.thought for each in generations):
+            return "no_thinking"
+        is_open = self._shared.steering.preset.calibrated and why_open(self._record.request)
+        return "open_request" if is_open else "nothing_to_skip"
+
+    async def _conclude(self) -> None:
+        client, record, api = self._client, self._record, self._shared.api
+        generations, endings = [each.generation for each in self._drivers], [each.ending() for each in self._drivers]
+        report: Body = {
+            "steered": record.status == "steered",
+            "reason": record.reason,
+            "preset": record.preset,
+            "tokens": record.token_fields(),
+            "cuts": [
+                {"choice": index, "action": cut.decision.action, "after": cut.decision.sentence, "injected": cut.text}
+                for index, generation in enumerate(generations)
+                for cut in generation.cuts
+            ],
+        }
+        if truncated := next(filter(None, (each.truncated for each in generations)), None):
+            report["warning"] = truncated
+        record.result = "ok"  # a client may hang up the moment that it has the ending
+        if self._shared.request.stream:
+            api.end(endings, report)
+            await client.finish()
+            return
+        client.say(record.status, record.reason)
+        headers = passed_on(client.response.headers, "content-type", "cache-control", "x-accel-buffering")
+        headers["Content-Type"] = "application/json"
+        await client.send(200, encode(api.whole(endings, report)), headers)

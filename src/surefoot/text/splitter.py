@@ -1,0 +1,189 @@
+"""Split a model's raw output into thinking, answer and markup, as it streams.
+
+There is one rule for text that looks like a marker. A thought opens in the prompt or at the very start of the reply,
+and ends at its first closer or tool call. After that, such text is part of the answer.
+"""
+
+import re
+from itertools import takewhile
+from typing import Literal
+
+from surefoot.text.formats import FORMATS, Format, closed_by, opened_by
+
+Part = Literal["thinking", "answer", "markup"]
+Parts = list[tuple[Part, str]]
+
+_MAX_HEADER = 400
+_STARTS = tuple(start for each in FORMATS for start in each.starts)
+_IN_PASSING = re.compile(r"(?:[a-z,] |[`'\"(])\Z")  # what comes before a tool mark that is only mentioned
+_OPENERS = "|".join(re.escape(each.opener) for each in FORMATS)
+_AFTER_A_PROMPT = re.compile(rf"(?:(?i:assistant)\W{{0,3}}|model\n|\[/INST\])\s*(?={_OPENERS})")
+_ON_ITS_OWN_LINE = re.compile(rf"\n(?={_OPENERS})")
+
+
+def unfinished(text: str, markers: tuple[str, ...]) -> int:
+    """Where the tail of `text` starts to look like one of `markers`, or its length."""
+    found = len(text)
+    for marker in markers:
+        at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1)
+        found = found if at < 0 else min(found, at)
+    return found
+
+
+class Splitter:
+    """Every character fed comes out once, in order. Only what may be the start of a marker is held."""
+
+    def __init__(self, opened: Format | None = None) -> None:
+        self.format: Format | None = None
+        self._state: Literal["start", "header", "closed", Part] = "start"
+        self.signs = frozenset[str]()
+        """The characters with which the end of the thought can begin."""
+        self._held = ""
+        self._last = ""  # of the thinking so far
+        self._unwrap: tuple[str, ...] = ()
+        if opened:
+            self._enter(opened, "thinking")
+
+    @property
+    def thinking(self) -> bool:
+        return self._state == "thinking"
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def rewind(self) -> None:
+        """Forget held text, because the thought was cut before it."""
+        self._held = self._last = ""
+
+    def close(self) -> Parts:
+        held, self._held, state = self._held, "", self._state
+        part: Part = "answer" if state == "start" or state == "closed" else "markup" if state == "header" else state
+        return [(part, held)] if held else []
+
+    def skip(self, text: str) -> None:
+        """A shortcut in mid-thought, with nothing held, for text that has none of `signs`."""
+        self._last = self._last[-1:] + text
+
+    def feed(self, text: str) -> Parts:
+        if self._state == "thinking" and not self._held and self.signs.isdisjoint(text):
+            self.skip(text)
+            return [("thinking", text)] if text else []
+        parts: Parts = []
+        self._held += text
+        while self._held:
+            state, length = self._state, len(self._held)
+            if state == "start":
+                self._read_start(parts)
+            elif state == "header":
+                self._read_header(parts)
+            elif state == "closed":
+                self._read_gap(parts)
+            else:
+                self._read_body(state, parts)
+            if self._state == state and len(self._held) == length:
+                break
+        return parts
+
+    def _enter(self, format: Format, state: Literal["thinking", "header"]) -> None:
+        self.format, self._state, self.signs = format, state, frozenset(end[0] for end in format.ends)
+
+    def _take(self, part: Part, length: int, parts: Parts) -> None:
+        if length:
+            text, self._held = self._held[:length], self._held[length:]
+            parts.append((part, text))
+            self._last = self._last[-1:] + text if part == "thinking" else ""
+
+    def _read_start(self, parts: Parts) -> None:
+        self._take("markup", len(self._held) - len(self._held.lstrip()), parts)
+        if format := opened_by(self._held):
+            self._take("markup", 0 if format.channels else len(format.opener), parts)
+            self._enter(format, "header" if format.channels else "thinking")
+        elif not any(start.startswith(self._held) for start in _STARTS):
+            self._state = "answer"
+
+    def _read_header(self, parts: Parts) -> None:
+        assert self.format and self.format.channels
+        channels = self.format.channels
+        if (at := self._held.find(channels.body, 0, _MAX_HEADER)) >= 0:
+            header = self._held[: at + len(channels.body)]
+            self._take("markup", len(header), parts)
+            call = channels.call in header
+            self._state = "thinking" if channels.thinking.fullmatch(header) else "markup" if call else "answer"
+        elif len(self._held) >= _MAX_HEADER:
+            self._state = "answer"
+
+    def _read_gap(self, parts: Parts) -> None:
+        """Before the answer's first word. A model whose thought was closed for it may close it again, on a line."""
+        assert self.format
+        self._take("answer", len(self._held) - len(self._held.lstrip()), parts)
+        markers = (f"{self.format.closers[0]}\n", *self.format.wrapper[:1])
+        if marker := next(filter(self._held.startswith, markers), None):
+            self._take("markup", len(marker), parts)
+            if marker in self.format.wrapper:
+                self._state, self._unwrap = "answer", self.format.wrapper[1:]
+        elif not any(marker.startswith(self._held) for marker in markers):
+            self._state = "answer"
+
+    def _read_body(self, part: Part, parts: Parts) -> None:
+        format = self.format
+        ends = format.ends if format and (part == "thinking" or format.channels) else self._unwrap
+        found = [(at, marker) for marker in ends if (at := self._held.find(marker)) >= 0]
+        if not (found and format):
+            self._take(part, unfinished(self._held, ends), parts)
+            return
+        at, marker = min(found)
+        self._take(part, at, parts)
+        if marker not in format.tool_marks:
+            self._take("markup", len(marker), parts)
+            self._state, self._unwrap = "header" if format.channels else "answer" if self._unwrap else "closed", ()
+        elif _IN_PASSING.search(self._last):
+            self._take(part, len(marker), parts)
+        else:
+            self._state = "answer"
+
+
+def split_output(output: str, opened: Format | None) -> tuple[str, str]:
+    """The thinking and the answer of a whole reply."""
+    splitter = Splitter(opened)
+    parts = splitter.feed(output) + splitter.close()
+    thinking, answer = ("".join(text for part, text in parts if part == each) for each in ("thinking", "answer"))
+    return thinking, answer
+
+
+def opened_before(output: str) -> Format | None:
+    """For a reply whose prompt is not known: the format of a thought that it closes without having opened it."""
+    format = None if opened_by(output) else closed_by(output)
+    return format if format and format.opener not in output.partition(format.closers[0])[0] else None
+
+
+def reply_in(trace: str) -> tuple[str, Format | None]:
+    """`trace` is raw output, a thought with no opening marker, or a transcript, of which the last reply is taken.
+
+    Returns it with the format of the thought that it starts in, if that is open.
+    """
+    own = opened_by(trace)
+    if own and not (own.turn and trace.lstrip().removeprefix(own.turn).startswith(("system", "developer", "user"))):
+        return trace, None
+    prompts = list(_AFTER_A_PROMPT.finditer(trace))
+    if not (prompts or opened_before(trace)):
+        prompts = list(_ON_ITS_OWN_LINE.finditer(trace))[:1]
+    if prompts:
+        return trace[prompts[-1].end() :].rjust(len(trace)), None  # blanks in the prompt's place keep the offsets
+    return trace, closed_by(trace) or FORMATS[0]
+
+
+def answer_of(response: str, opened: bool = False) -> str:
+    """What follows the thinking in a recorded reply, which is nothing if the thought never closed.
+
+    A response with no markers is all answer, unless its thought was `opened` by the prompt.
+    """
+    reply, format = reply_in(response)
+    return response if format and not (opened or closed_by(reply)) else split_output(reply, format)[1]
+
+
+def thought_start(trace: str) -> int:
+    reply, opened = reply_in(trace)
+    return sum(len(text) for _, text in takewhile(lambda pair: pair[0] != "thinking", Splitter(opened).feed(reply)))
