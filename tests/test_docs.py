@@ -1,4 +1,4 @@
-"""The examples in docs/python.md run as they stand, and the published savings are true."""
+"""The examples in docs/python.md run as they stand, the published savings are true, and every link resolves."""
 
 import asyncio
 import json
@@ -51,7 +51,9 @@ def test_every_public_name_is_documented():
 
 
 def text_of(name):
-    return (ROOT / name).read_text("utf-8").replace("*", "").replace("−", "-")
+    """With every table cell padded, and no emphasis."""
+    text = (ROOT / name).read_text("utf-8").replace("*", "").replace("−", "-")
+    return re.sub(r"(?m)^ ", "", re.sub(r" *\| *", " | ", text))
 
 
 @pytest.mark.parametrize(("run", "heading"), [("live-test", "## Live runs"), ("live-tune", "### The paper's method")])
@@ -71,3 +73,21 @@ def test_the_published_estimates_are_those_of_the_benchmark():
         cells = f"| {arm['saved']['value']:.1%} ({low} to {high}) | {arm['lost']['value']:.1%} ("
         assert cells in text_of("docs/results.md"), name
         assert cells in text_of("README.md") or name not in ("default", "no probes")
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
+def test_every_relative_link_resolves(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
