@@ -90,8 +90,9 @@ class BaseController:
         """Take the next piece of the model's raw output. Feeding declines a proposal that is still open."""
         if self._closed:
             raise SurefootError("This Controller is closed: make a new one for each request.")
-        if self._flowing and self._splitter.signs.isdisjoint(text) and self._sentences.push_plain(text):
-            self._splitter.skip(text)
+        splitter = self._splitter
+        if self._flowing and splitter.signs.isdisjoint(text) and self._sentences.push_plain(text):
+            splitter.last = splitter.last[-1:] + text
             if self._held:
                 text, self._skip = self._held[self._skip :] + text, 0
             words = text.rstrip() if self._may_cut else text

@@ -71,8 +71,7 @@ class Delta:
     counted: bool = True
     """Whether `tokens` is the engine's own count. If not, a delta is taken for one token."""
     thought: str = ""
-    fields: tuple[str, ...] = ()
-    """The names under which an engine's parser filed `thought`."""
+    """What an engine's parser filed in a field of its own."""
     calls: list[dict[str, Any]] | None = None
     chunk: bytes | None = None
     """As it came."""

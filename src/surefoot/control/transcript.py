@@ -63,8 +63,8 @@ class Transcript:
         self._before_answer = False  # between a thought and the first word after it
         self._out: list[Any] = []
         self._asked: Question | Probe | None = None
-        self.fields: tuple[str, ...] = ()
-        """The names under which the first leg had its thought. Empty if that was in the content."""
+        self.filed: Delta | None = None
+        """The first delta that had its thought in a field. None if the thought is in the content."""
         self.length = self.released = 0
         """Characters that the Controller has been fed, and of those how many are final."""
         self.thought = self.answered = False
@@ -116,7 +116,9 @@ class Transcript:
         reading = self._reading
         text = thought if reading == "field" else content if reading == "raw" else ""
         if text and not (delta.calls or (thought and content)):
-            events = self._feed(text)
+            self._raw += text.encode()
+            self.length += len(text)
+            events = self.controller.feed(text)
             event = events[0] if chunk and len(events) == 1 else None
             if type(event) is Text and event.part == "thinking" and event.text == text:  # most deltas end here
                 self.thought, self._before_answer, self.released = True, True, self.released + len(text)
@@ -139,7 +141,7 @@ class Transcript:
             opening = parser.opening if parser else Opening(opened or FORMATS[0], "")
             thought = self._past_opener(thought, opening.format, "thinking")
             opening = opening._replace(gap="") if self._out else opening  # a parser that leaves that trims nothing
-            self.fields, self._opening = delta.fields, opening.between(self._prompt, thought)
+            self.filed, self._opening = delta, opening.between(self._prompt, thought)
             self._reading, self.controller = "field", self._make_controller(opening.format)
         elif parser and (format := parser.opening.format) and self._skipped(format, opened, content):
             self._reading, self._opening = "answer", ("" if opened else format.opener) + format.ending
@@ -171,7 +173,7 @@ class Transcript:
         elif thought and self._ended:  # the engine's parser does not know that the thought was closed for it
             content = thought + content
         elif thought:
-            self.fields = self.fields or delta.fields
+            self.filed = self.filed or delta
             self._out.append(Text(thought, "thinking"))
         if content and self._reading == "raw":
             self._drain(self._pass_on(self._feed(content)))
@@ -225,7 +227,7 @@ class Transcript:
 
     def resume(self, raw: bool) -> None:
         """A new leg begins, which is bare text or else like the first."""
-        if self._reading in ("field", "raw") and self.fields:
+        if self._reading in ("field", "raw") and self.filed:
             self._reading = "raw" if raw else "field"
             if self._ended and not raw:
                 self._leave_thought()
@@ -271,7 +273,7 @@ class Transcript:
     def _answer(self, text: str, injected: bool = False) -> None:
         lead = ""
         if self._before_answer:  # no stop string is looked for in the gap
-            words, trims = text.lstrip(), self.fields and self._parser and self._parser.trims
+            words, trims = text.lstrip(), self.filed and self._parser and self._parser.trims
             lead = "" if trims and self._reading != "answer" else text[: len(text) - len(words)]
             text, self._before_answer = words, not words
         self.answered |= bool(text.strip())

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from itertools import product
 from typing import Any
 
 import msgspec
@@ -13,7 +12,6 @@ from surefoot.control.legs import Delta
 from surefoot.engines.http import Exchange
 from surefoot.errors import EngineError, broken
 
-THOUGHT_FIELDS = ("reasoning", "reasoning_content", "thinking")
 COMMENT = ord(":")
 """The first byte of a chunk that only keeps the connection alive."""
 MAX_LINE = 16 << 20  # the last line of a stream may repeat the whole prompt
@@ -82,22 +80,24 @@ class _Chunk(Struct, gc=False):
 
 _decode = msgspec.json.Decoder(_Chunk).decode
 _NO_USAGE, _NO_TIMINGS = _Usage(), _Timings()
-_FIELDS = {
-    empty: tuple(name for name, unused in zip(THOUGHT_FIELDS, empty, strict=True) if not unused)
-    for empty in product((True, False), repeat=3)
-}
 
 
 def _delta(said: _Message, finish: str | None, logprobs: Any, data: bytes) -> Delta:
     content, thought = said.content or "", said.reasoning or said.reasoning_content or said.thinking or ""
     tokens = 1 if content or thought or said.tool_calls else 0
-    fields = _FIELDS[not said.reasoning, not said.reasoning_content, not said.thinking]
-    delta = Delta(content, tokens, finish, None, None, (), False, thought, fields, said.tool_calls, data)
+    delta = Delta(content, tokens, finish, None, None, (), False, thought, said.tool_calls, data)
     if logprobs:
         given = logprobs.get("token_logprobs") or logprobs.get("content") if isinstance(logprobs, dict) else logprobs
         delta.logprobs = tuple(float(each["logprob"] if isinstance(each, dict) else each) for each in given or ())
         delta.tokens = len(delta.logprobs) or tokens
     return delta
+
+
+def thought_fields(data: bytes) -> tuple[str, ...]:
+    """The names under which a chunk that has been read has its thought."""
+    chunk = _decode(data)
+    said = chunk.choices[0].delta or chunk.choices[0].message if chunk.choices else chunk.message
+    return tuple(name for name in ("reasoning", "reasoning_content", "thinking") if getattr(said, name, None))
 
 
 class DeltaReader:

@@ -120,7 +120,7 @@ class Client:
         if self.started and self.untouched:
             self.cut_off()
         elif self.started or self.pending:
-            self.pending.append(self.api.frame(msgspec.json.encode(self.api.error(fault))))
+            self.pending.append(self.api.frame % msgspec.json.encode(self.api.error(fault)))
             await self.finish()
         elif isinstance(refusal := fault.upstream, RefusedError):  # the upstream's own answer, as it stands
             await self.send(refusal.status, refusal.data, refusal.headers)

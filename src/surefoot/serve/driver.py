@@ -15,7 +15,7 @@ from surefoot.control.request import Request
 from surefoot.control.transcript import Parser, Transcript
 from surefoot.engines.base import Body, Call, EngineRequest
 from surefoot.engines.server import ServerEngine
-from surefoot.engines.stream import COMMENT, Stream
+from surefoot.engines.stream import COMMENT, Stream, thought_fields
 from surefoot.errors import EngineError
 from surefoot.presets import Steering
 from surefoot.run.capabilities import Unsteerable
@@ -55,6 +55,7 @@ class ProxyDriver(Driver):
         self.failed: list[Replica] = []
         self.waits: list[float] = []
         """Seconds from each resume to its first token."""
+        self._fields: tuple[str, ...] = ()
         self._awaited: Call | None = None  # the running leg, until its first token
         self._verbatim = False  # until something has to change, the client gets the upstream's own bytes
         self._started = self._first_token = monotonic()
@@ -131,14 +132,14 @@ class ProxyDriver(Driver):
             await super().run()
         finally:
             self.generation.ledger.probe += self.request.spent
-            self._known.files |= bool(self._transcript.fields)
+            self._known.files |= bool(self._transcript.filed)
             if self.generation.probes_unusable:
                 self._known.rest_probes()
 
     def _weigh(self, order: Plan, call: Call) -> None:
         if order.purpose == "probe" and not self._known.allows_probes:
             raise Declined("cannot_resume")
-        filed = "field" if self._transcript.fields else "inline"
+        filed = "field" if self._transcript.filed else "inline"
         if self.request.structured and self._known.filing(self.request) not in (None, filed):
             raise Declined(self.request.structured)
         seconds, queues = monotonic() - self._first_token, call.queues or order.purpose == "probe"
@@ -193,9 +194,12 @@ class ProxyDriver(Driver):
         if chunk and chunk[0] == COMMENT:
             self._api.comment(chunk)
         elif chunk and self._verbatim:
-            self._api.echo(chunk)
+            self._api.greeted.add(0)
+            self._client.pending.append(self._api.frame % chunk)
         else:
-            self._api.write(self.request.choice, events, self._transcript.fields)
+            if not self._fields and (filed := self._transcript.filed):
+                self._fields = thought_fields(filed.chunk or b"")
+            self._api.write(self.request.choice, events, self._fields)
 
     def ending(self) -> Ending:
         generation, last = self.generation, Body()
@@ -208,7 +212,7 @@ class ProxyDriver(Driver):
             finish=generation.finish or "stop",
             prompt=generation.ledger.prompt,
             generated=generation.tokens,
-            thinking=generation.thinking if self._transcript.fields else None,
+            thinking=generation.thinking if self._transcript.filed else None,
             stop=self._transcript.stop,
             last=last,
             whole=not (generation.route or generation.cuts) and any(delta.counted for delta in generation.closing),

@@ -41,7 +41,8 @@ class Splitter:
         self.signs = frozenset[str]()
         """The characters with which the end of the thought can begin."""
         self._held = ""
-        self._last = ""  # of the thinking so far
+        self.last = ""
+        """The end of the thinking so far. Whoever lets text with none of `signs` go by unfed has to add it."""
         self._unwrap: tuple[str, ...] = ()
         if opened:
             self._enter(opened, "thinking")
@@ -56,20 +57,16 @@ class Splitter:
 
     def rewind(self) -> None:
         """Forget held text, because the thought was cut before it."""
-        self._held = self._last = ""
+        self._held = self.last = ""
 
     def close(self) -> Parts:
         held, self._held, state = self._held, "", self._state
         part: Part = "answer" if state == "start" or state == "closed" else "markup" if state == "header" else state
         return [(part, held)] if held else []
 
-    def skip(self, text: str) -> None:
-        """A shortcut in mid-thought, with nothing held, for text that has none of `signs`."""
-        self._last = self._last[-1:] + text
-
     def feed(self, text: str) -> Parts:
         if self._state == "thinking" and not self._held and self.signs.isdisjoint(text):
-            self.skip(text)
+            self.last = self.last[-1:] + text
             return [("thinking", text)] if text else []
         parts: Parts = []
         self._held += text
@@ -94,7 +91,7 @@ class Splitter:
         if length:
             text, self._held = self._held[:length], self._held[length:]
             parts.append((part, text))
-            self._last = self._last[-1:] + text if part == "thinking" else ""
+            self.last = self.last[-1:] + text if part == "thinking" else ""
 
     def _read_start(self, parts: Parts) -> None:
         self._take("markup", len(self._held) - len(self._held.lstrip()), parts)
@@ -139,7 +136,7 @@ class Splitter:
         if marker not in format.tool_marks:
             self._take("markup", len(marker), parts)
             self._state, self._unwrap = "header" if format.channels else "answer" if self._unwrap else "closed", ()
-        elif _IN_PASSING.search(self._last):
+        elif _IN_PASSING.search(self.last):
             self._take(part, len(marker), parts)
         else:
             self._state = "answer"

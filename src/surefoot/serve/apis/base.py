@@ -66,6 +66,8 @@ class Api(ABC):
 
     paths: ClassVar[tuple[str, ...]]
     route: ClassVar[Literal["chat", "completion", "ollama"]]
+    frame: ClassVar[bytes]
+    """A chunk of a stream, with %b for its JSON."""
     streams_unasked: ClassVar[bool] = False
 
     @classmethod
@@ -114,10 +116,6 @@ class Api(ABC):
     @abstractmethod
     def error(error: ProxyError) -> Body: ...
 
-    @staticmethod
-    @abstractmethod
-    def frame(chunk: bytes) -> bytes: ...
-
     def __init__(self, request: ClientRequest, engine: type[ServerEngine], pending: list[bytes]) -> None:
         self._request, self._engine, self._pending = request, engine, pending
         self.greeted: set[int] = set()
@@ -136,11 +134,6 @@ class Api(ABC):
             first = msgspec.json.decode(chunk)
             self._envelope = {name: value for name, value in first.items() if name not in _OF_ONE_CHUNK}
             self._choice = dict.fromkeys(name for name in (first.get("choices") or [{}])[0] if name != "delta")
-
-    def echo(self, chunk: bytes) -> None:
-        """Pass on a chunk of the only choice as it came."""
-        self.greeted.add(0)
-        self._pending.append(self.frame(chunk))
 
     def write(self, index: int, events: list[Any], fields: tuple[str, ...]) -> None:
         """`fields` are those that the upstream had the thought in. With none it goes in the content, with markers."""
@@ -171,7 +164,7 @@ class Api(ABC):
             draft.texts[name] += text.encode()
 
     def _send(self, index: int, delta: Body) -> None:
-        self._pending.append(self.frame(encode(self._chunk(index, delta))))
+        self._pending.append(self.frame % encode(self._chunk(index, delta)))
         self.greeted.add(index)
 
     @abstractmethod

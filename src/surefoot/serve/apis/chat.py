@@ -12,6 +12,7 @@ from surefoot.serve.errors import ProxyError
 class Chat(Api):
     paths: ClassVar[tuple[str, ...]] = ("/v1/chat/completions", "/chat/completions")
     route: ClassVar[Literal["chat", "completion"]] = "chat"
+    frame = b"data: %b\n\n"
     _object = "chat.completion"
 
     @classmethod
@@ -26,10 +27,6 @@ class Chat(Api):
             return {"error": error.upstream.said}
         kind = "invalid_request_error" if error.status < 500 else "server_error"
         return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
-
-    @staticmethod
-    def frame(chunk: bytes) -> bytes:
-        return b"data: %b\n\n" % chunk
 
     def _chunk(self, index: int, delta: Body) -> Body:
         if index not in self.greeted:
@@ -48,7 +45,7 @@ class Chat(Api):
         if self._request.wants_usage and not unasked:
             last.append(self._envelope | {"choices": []})
         last[-1] |= self._figures(endings, self._request.wants_usage or unasked) | {"surefoot": report}
-        self._pending += [*(self.frame(encode(chunk)) for chunk in last), self.frame(b"[DONE]")]
+        self._pending += [*(self.frame % encode(chunk) for chunk in last), self.frame % b"[DONE]"]
 
     def whole(self, endings: list[Ending], report: Body) -> Body:
         choices = [

@@ -11,6 +11,7 @@ from surefoot.serve.errors import ProxyError
 class OllamaChat(Api):
     paths = ("/api/chat",)
     route = "ollama"
+    frame = b"%b\n"
     streams_unasked = True
 
     @classmethod
@@ -29,10 +30,6 @@ class OllamaChat(Api):
         said = error.upstream and error.upstream.said
         return {"error": said if isinstance(said, str) else str(error)}
 
-    @staticmethod
-    def frame(chunk: bytes) -> bytes:
-        return chunk + b"\n"
-
     def _chunk(self, index: int, delta: Body) -> Body:
         message = self._engine.blank_delta | delta
         return {
@@ -43,7 +40,7 @@ class OllamaChat(Api):
         }
 
     def end(self, endings: list[Ending], report: Body) -> None:
-        self._pending.append(self.frame(encode(self.whole(endings, report))))
+        self._pending.append(self.frame % encode(self.whole(endings, report)))
 
     def whole(self, endings: list[Ending], report: Body) -> Body:
         (ending,) = endings
