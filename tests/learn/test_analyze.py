@@ -70,7 +70,8 @@ def test_the_figures_in_a_browser(browser, tmp_path):
     browser.get((tmp_path / "a.html").as_uri())
     labels = [each.get_attribute("aria-label") for each in browser.find_elements("css selector", "svg")]
     assert sorted(label[:8] for label in labels) == ["Figure 2"] * 2 + ["Figure 3"] + ["Figure 8"] * 2
-    bars = browser.find_elements("css selector", '[aria-label="Figure 3: strong"] rect')
-    assert [round(float(bar.get_attribute("width"))) for bar in bars] == [190, 190, 127, 127, 127]
+    bars = browser.find_elements("css selector", '[aria-label="Figure 3: strong"] [id^=bar] path')
+    bars = [bar for bar in bars if bar.rect["width"] > 1]
+    assert [round(6 * bar.rect["width"] / (2 * bars[0].rect["width"])) for bar in bars] == [3, 3, 2, 2, 2]
     assert len({bar.value_of_css_property("fill") for bar in bars}) == 3
     assert browser.title == "surefoot analysis" and not browser.find_elements("css selector", "img")

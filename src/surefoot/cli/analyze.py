@@ -17,6 +17,7 @@ from surefoot.learn.analysis.analysis import Analysis, analyse
 from surefoot.learn.sources.corpus import MANIFEST, manifest_of, stream_corpora
 from surefoot.records import atomic
 from surefoot.records.outputs import GeneratedFiles, claimed, marked, require_free
+from surefoot.report.page import NEEDS
 from surefoot.report.tables import markdown_of
 
 PAGE = "analysis.html"
@@ -42,8 +43,8 @@ def command(
     """Measure how much of the thinking in labelled traces is reflection, and how much of that only confirms."""
     usual = folders[0] / PAGE if len(folders) == 1 and manifest_of(folders[0]) else None
     if page:
-        require_extra("The page", "eval", "jinja2")
-    elif form == "text" and not as_json and find_spec("jinja2"):
+        require_extra("The page", "eval", *NEEDS)
+    elif form == "text" and not as_json and all(map(find_spec, NEEDS)):
         page = usual
     if feature and not page:
         raise click.UsageError("--feature is for the page, so give --html.")

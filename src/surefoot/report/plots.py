@@ -1,18 +1,21 @@
-"""The report's plots, drawn by matplotlib as elements for its page."""
+"""Plots, drawn by matplotlib as elements for a page."""
 
 import io
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain, cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.dom import minidom
 
 import matplotlib.style
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from surefoot.records.runs import BASE
+from surefoot.report.statistics import Share
 from surefoot.report.summary import Summary
 
 _GREY = "#808890"
@@ -78,11 +81,36 @@ def _changes(summary: Summary, method: str) -> tuple[list[float], list[float]]:
     return list(100 * accuracy.clip(0, 1)), list(-100 * tokens)
 
 
-def _plot(summary: Summary, title: str, x_label: str, y_label: str, points: list[_Point], joined: bool = False) -> str:
+@contextmanager
+def _drawing(width: float, height: float, **settings: Any) -> Iterator[tuple[Axes, io.BytesIO]]:
+    """What is drawn on the axes is in the file afterwards."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw it
-        figure = Figure((4.6, 2.8) if joined else (8, 4.6))
-        axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
+        figure, file = Figure((width, height)), io.BytesIO()
+        yield figure.add_subplot(**settings), file
+        figure.savefig(file, format="svg", transparent=True, bbox_inches="tight")
+
+
+def bars(figure: str, heading: str, rows: Mapping[str, Mapping[str, Share]]) -> str:
+    """A bar for each row, with its shares stacked. One that stands alone has its interval."""
+    heading, hints = _printable(heading), dict[str, str]()
+    with _drawing(5.5, 0.5 + 0.4 * len(rows), title=heading[:56], xlim=(0, 1), axisbelow=True) as (axes, file):
+        for row, shares in enumerate(rows.values()):
+            left = 0.0
+            for (name, share), colour in zip(shares.items(), cycle(_COLOURS)):
+                hints[gid := f"bar-{len(hints)}"] = f"{name}: {share.spell()}"
+                axes.barh(-row, share.value or 0, left=left, color=colour, gid=gid, label=name * (not row))
+                left += share.value or 0
+                if share.interval and len(shares) == 1:
+                    axes.plot(share.interval, (-row, -row), "|-", color=_GREY)
+        axes.set_yticks(range(0, -len(rows), -1), list(map(_printable, rows)))
+        axes.xaxis.set_major_formatter("{x:.0%}")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return _inline(file.getvalue(), f"{figure}: {heading}", hints)
+
+
+def _plot(summary: Summary, title: str, x_label: str, y_label: str, points: list[_Point], joined: bool = False) -> str:
+    with _drawing(*((4.6, 2.8) if joined else (8, 4.6)), xlabel=x_label, ylabel=y_label) as (axes, file):
         varied = chain([(_GREY, "o")], zip(cycle(_COLOURS), cycle(_MARKERS)))
         looks = cycle([(_COLOURS[0], "o")]) if joined else varied
         handles = []
@@ -94,7 +122,6 @@ def _plot(summary: Summary, title: str, x_label: str, y_label: str, points: list
             axes.plot([each.x[0] for each in points], [each.y[0] for each in points], color=_COLOURS[0])
         else:
             axes.legend(handles, [_printable(each.method) for each in points], loc="upper left", bbox_to_anchor=(1, 1))
-        figure.savefig(file := io.BytesIO(), format="svg", transparent=True, bbox_inches="tight")
     return _inline(file.getvalue(), title, {f"point-{n}": _hint(summary, each.method) for n, each in enumerate(points)})
 
 

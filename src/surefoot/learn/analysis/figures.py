@@ -1,5 +1,6 @@
 """An analysis as tables, and as a page with the paper's Figures 2, 3 and 8."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,13 @@ def as_html(analysis: Analysis, model: str | None = None) -> str:
     if model is not None and model not in by_model:
         raise SurefootError(f"No steps of {model} are labelled: there are {', '.join(by_model) or 'none at all'}.")
     sizes = {name: (len(sets), sum(each.traces for each in sets)) for name, sets in by_model.items()}
+
+    def plot(figure: str, name: str, shares: Sequence[str]) -> str:
+        from surefoot.report.plots import bars
+
+        rows = {f"{each.dataset}, n = {each.traces}": {s: each.shares[s] for s in shares} for each in by_model[name]}
+        return bars(figure, name, rows)
+
     return render(
         _TEMPLATE,
         analysis=analysis,
@@ -85,4 +93,5 @@ def as_html(analysis: Analysis, model: str | None = None) -> str:
         by_model=by_model,
         featured=model or max(sizes, key=sizes.__getitem__, default=None),
         kinds=KINDS,
+        plot=plot,
     )
