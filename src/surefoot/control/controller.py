@@ -72,6 +72,7 @@ class BaseController:
         self._released = 0
         self._in_thought = False
         self._flowing = False  # in mid-thought with nothing pending, so that most pieces can go straight through
+        self._answering = False  # past the thought with nothing pending, so that every piece can
         self._may_cut = True
         self._closed = False
         self._proposal: Steer | None = None
@@ -99,7 +100,9 @@ class BaseController:
             self._held = text[len(words) :]
             self._released += len(words)
             return [Text(words, "thinking")] if words else []
-        self._queue.extend(self._splitter.feed(text))
+        if self._answering:
+            return [Text(text, "answer")] if text else []
+        self._queue.extend(splitter.feed(text))
         return self.decline() if self._proposal else self._advance([])
 
     def close(self) -> list[Event]:
@@ -169,6 +172,7 @@ class BaseController:
             else:
                 self._release(None, events)
                 if not queue:
+                    self._answering = self._splitter.answering
                     break
                 if queue[0][0] == "thinking":
                     sentences.restart(self._released)

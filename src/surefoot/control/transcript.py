@@ -119,10 +119,19 @@ class Transcript:
             self._raw += text.encode()
             self.length += len(text)
             events = self.controller.feed(text)
-            event = events[0] if chunk and len(events) == 1 else None
-            if type(event) is Text and event.part == "thinking" and event.text == text:  # most deltas end here
-                self.thought, self._before_answer, self.released = True, True, self.released + len(text)
-                self._sink(events, chunk)
+            event = events[0] if len(events) == 1 and not self._out else None
+            if type(event) is Text and event.part == "thinking":  # most deltas end here
+                self.thought, self._before_answer, self.released = True, True, self.released + len(event.text)
+                self._sink(events, chunk if event.text == text else None)
+                return None
+            if (
+                type(event) is Text
+                and event.part == "answer"
+                and self.answered
+                and not (self._stops or self._before_answer)
+            ):
+                self.released += len(event.text)
+                self._sink(events, chunk if event.text == text else None)
                 return None
             return self._pass_on(events)
         self._take_mixed(thought, content, delta)

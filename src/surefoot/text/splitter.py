@@ -55,6 +55,11 @@ class Splitter:
     def holding(self) -> bool:
         return bool(self._held)
 
+    @property
+    def answering(self) -> bool:
+        """Whether all that follows is the answer, whatever it holds."""
+        return self._state == "answer" and not (self._unwrap or (self.format and self.format.channels))
+
     def rewind(self) -> None:
         """Forget held text, because the thought was cut before it."""
         self._held = self.last = ""
