@@ -1,4 +1,4 @@
-"""Start real engines on loopback with the parrot, by the recipes in docs/serving.md. Each yields its URL."""
+"""Start real engines on loopback with the parrot, by the recipes in docs/engines.md. Each yields its URL."""
 
 import json
 import os
