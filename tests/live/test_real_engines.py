@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import aclosing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -91,11 +92,12 @@ async def test_the_model_makes_sense_and_characters_that_span_tokens_arrive_whol
 async def test_the_shipped_default_ends_a_thought_on_the_embedded_engine(monkeypatch):
     """Grammars make the real engine write a known thought. The answer after the cut is the model's own."""
     async with connect(model=MODEL, window=2048) as engine:
-        stream, grammars = (
-            engine._http.stream,
-            [{"grammar": f"root ::= {json.dumps(each)}"} for each in ("19}", OUTPUT)],
-        )
-        monkeypatch.setattr(engine._http, "stream", lambda path, body: stream(path, body | (grammars or [{}]).pop()))
+        opening, grammars = engine.open, [{"grammar": f"root ::= {json.dumps(each)}"} for each in ("19}", OUTPUT)]
+
+        def with_grammar(request, call):
+            return opening(request, replace(call, body=call.body | (grammars or [{}]).pop()))
+
+        monkeypatch.setattr(engine, "open", with_grammar)
         monkeypatch.setattr("surefoot.control.policies.SURE", 0.0)  # this model is sure of nothing
         reply = await asolve("How many pencils?", engine=engine, sampling=Sampling(max_tokens=500, seed=1))
     assert reply.thinking.startswith(SOLUTION + RECHECK) and "Four times" not in reply.thinking

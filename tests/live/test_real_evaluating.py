@@ -62,7 +62,9 @@ async def test_logprobs_come_for_each_token_and_banned_tokens_never_do(engine):
         if kind != "ollama":
             okay, *_ = await opened.tokenize("Okay")
             banned = await complete(temperature=0, banned=(okay, *await nowait_tokens(opened)))
-            assert "Okay" in "".join(p.text for p in pieces) and "Okay" not in "".join(p.text for p in banned)[:14]
+            assert (
+                "Okay" in "".join(p.content for p in pieces) and "Okay" not in "".join(p.content for p in banned)[:14]
+            )
 
 
 async def test_collecting_probing_and_judging(engine, tmp_path):
