@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import QUESTION, RECHECK, SOLUTION, THOUGHT, actions, controller, feed_all, text_of
 from scripted import CHATML, KINDS, Scripted
-from upstream import ANSWER, Upstream, script
+from upstream import ANSWER, TURN, Upstream, script
 
 import surefoot
 from surefoot import asolve, replay
 from surefoot.control.policy import CLOSING
-from surefoot.text.formats import SPECIAL_TOKENS, left_closed
-from surefoot.text.splitter import Splitter
+from surefoot.text.formats import SPECIAL_TOKENS, is_marker, left_closed
+from surefoot.text.splitter import Splitter, answer_of
 
 # Written out, and not taken from the table: how a thought opens and ends, and what follows the answer.
 FAMILIES = {
@@ -116,16 +116,64 @@ def test_grade(family):
 @pytest.mark.parametrize("size", [1, 3, 1000])
 def test_a_tool_call_ends_an_open_thought(family, size):
     call = CALLS[family].replace("TEXT", "Hello. Let me check the sum. It is 4.")
-    output = f"{FAMILIES[family][0]}I will send it.{call}"
-    events = feed_all(controller(), [output[at : at + size] for at in range(0, len(output), size)])
+    output = f"{FAMILIES[family][0]}I will call 'note'{call}"
+    events = feed_all(controller(tools=True), [output[at : at + size] for at in range(0, len(output), size)])
     assert actions(events) == [] and text_of(events, "answer") == call.lstrip()
 
 
 @pytest.mark.parametrize("lead", ["I could write ", 'It is "'])
 def test_a_call_in_passing_is_thought_and_nothing_is_written_into_it(lead):
     quoted = '<tool_call>{"text": "Hi. Let me check it. So 4."}</tool_call>'
-    events = feed_all(controller(shadow=True), f"<think>{lead}{quoted} later. So 1.\n\nCheck it. So</think>4")
+    events = feed_all(
+        controller(shadow=True, tools=True), f"<think>{lead}{quoted} later. So 1.\n\nCheck it. So</think>4"
+    )
     assert actions(events) == ["abstain", "suppress"] and text_of(events, "answer") == "4"
+
+
+@pytest.mark.parametrize(
+    ("mention", "tools"),
+    [
+        ("The tag is: <tool_call>. So", True),
+        ("Tools?\n<tool_call> is not offered. So", True),
+        ('It looks like this:\n<tool_call>\n{"name": "f"}\n</tool_call>\nSo', False),
+    ],
+)
+def test_a_mark_that_begins_no_call_leaves_the_thought_open(mention, tools):
+    output = f"<think>{mention} \\boxed{{7}}? No.</think>It is 19."
+    assert text_of(feed_all(controller(tools=tools), output), "answer") == answer_of(output) == "It is 19."
+
+
+@pytest.mark.parametrize(
+    ("response", "opened"),
+    [
+        ("So \\boxed{19}. It closes with [/THINK].", False),
+        ("So \\boxed{19}. Tags:\n[THINK] opens.", None),
+        ("Take 5.\n</think>\n\n\\boxed{19}. I am an assistant. <think> is my tag.", None),
+    ],
+)
+def test_an_answer_that_speaks_of_markers_keeps_its_box(response, opened):
+    assert "\\boxed{19}" in answer_of(response, opened)
+
+
+@pytest.mark.parametrize(
+    ("stop", "matches"), [("[/THINK]", True), ("<channel|>", True), ("]\n", False), ("\n> ", False)]
+)
+def test_which_stop_strings_mean_the_thought(stop, matches):
+    assert is_marker(stop) == matches
+
+
+@pytest.mark.parametrize(("added", "said"), [("", ("steered", None)), (" Add a haiku.", ("watched", "open_request"))])
+async def test_mistrals_own_system_prompt_in_parts_asks_for_nothing(added, said):
+    parts = [
+        {"type": "text", "text": "# HOW YOU SHOULD THINK AND ANSWER\n\nFirst draft your thinking process, as below:"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Your thoughts."}], "closed": True},
+        {"type": "text", "text": f"Here, provide a self-contained response.{added}"},
+    ]
+    upstream = Upstream(texts=script(ANSWER, *FAMILIES["Magistral"][:2]))
+    upstream.pause, upstream.render = 0.3, lambda body: f"[INST]{QUESTION}[/INST]{TURN}"
+    async with serving(upstream) as proxy:
+        got = await proxy.ask(messages=[{"role": "system", "content": parts}, {"role": "user", "content": QUESTION}])
+    assert got.said == said
 
 
 def test_no_other_module_knows_a_marker():

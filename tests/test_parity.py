@@ -103,7 +103,13 @@ def through_the_plugin(upstream, settings):
         output.append(upstream.ids(rest)[0] if forced is None else forced)
 
 
-SHORT = ["Let me double-check.", "Let me verify it.", "Let me check that (again).", "Let me double-check, OK?"]
+SHORT = [
+    "Let me double-check.",
+    "Let me verify it.",
+    "Let me double-check the math.",
+    "Let me check that (again).",
+    "Let me double-check, OK?",
+]
 
 
 @pytest.mark.parametrize(

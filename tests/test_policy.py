@@ -109,6 +109,7 @@ def test_a_file_that_lies_in_the_folder_cannot_name_one():
         ({"policy": "twice:Thrice"}, "no attribute 'Thrice'"),
         ({"policy": "twice:Twice:surely=1"}, "surely"),
         ({"policy": "collections:Counter"}, "not a subclass"),
+        ({"policy": type("Typo", (Policy,), {"on_rechek": print})}, "the hooks are"),
         ({"policy": Policy()}, "give its class"),
         ({"policy": Policy, "risk": 0.1}, "its own thresholds"),
     ],
@@ -148,6 +149,27 @@ async def test_an_ending_in_mid_sentence_with_its_own_answer():
     assert [each.end for each in replay(THOUGHT, policy=Brief) if each.action == "end"] == [pytest.approx(80, abs=5)]
 
 
+async def test_a_probes_own_function_that_fails_costs_the_client_nothing():
+    class Bad(Policy):
+        def on_recheck(self, thought, estimate):
+            yield Probe(enough=lambda text: text.split()[9] == "yes")
+
+    async with serving(model(0.2), steering={"policy": Bad}) as proxy:
+        got = await proxy.ask(stream=True)
+    assert (got.content.strip(), got.report["reason"]) == (ANSWER, "failure")
+
+
+async def test_a_record_has_the_place_of_a_move_that_was_made_at_no_recheck(tmp_path):
+    async with serving(model(), steering={"policy": Brief}, shadow=True, record=str(tmp_path / "record")) as proxy:
+        await proxy.ask()
+        await proxy.logged()
+    assert run("replay", tmp_path / "record", "--json").json["rechecks"][0]["end"] == pytest.approx(80, abs=5)
+
+
+def test_the_proxy_cannot_learn_under_one():
+    assert "leave out one" in run("serve", "--upstream", "127.0.0.1:9", "--learn", "x", "--policy", "twice:Twice").err
+
+
 def _yields(value):
     yield value
 
@@ -161,6 +183,9 @@ def _yields(value):
         (lambda *_: Signal("No.", at=0), "`at` must lie in the sentence"),
         (lambda *_: Signal(None), "must be text"),
         (lambda *_: _yields(Probe(max_tokens=0)), "max_tokens"),
+        (lambda *_: _yields(Probe(enough="}")), "a function of the text"),
+        (lambda *_: _yields(Probe(at=10**6)), "must lie in the thought"),
+        (lambda *given: End(given), "must be text"),
     ],
 )
 def test_a_policy_that_misbehaves_loses_no_text(hook, cause):

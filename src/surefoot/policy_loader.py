@@ -40,6 +40,8 @@ def load_policy(given: PolicyName) -> tuple[str, Callable[[], Policy]]:
         raise SurefootError(f"The policy {name} can't be loaded: {type(error).__name__}: {error}") from error
     if not isinstance(made, Policy):
         raise SurefootError(f"{name} is not a subclass of surefoot.Policy.")
+    if unknown := [each for each in dir(made) if each.startswith("on_") and not hasattr(Policy, each)]:
+        raise SurefootError(f"{name} has {unknown[0]}, but the hooks are on_recheck, on_sentence and on_text.")
     return name, make
 
 

@@ -1,5 +1,7 @@
 """Faults of steering itself, each at the place where a user would meet it."""
 
+import asyncio
+
 import pytest
 from harness import serving
 from parts import QUESTION, RECHECK, SOLUTION, actions, controller, feed_all, only, tokens
@@ -107,8 +109,41 @@ async def test_the_proxy_flags_a_prompt_that_ollama_cut_short(path, thought, mon
         assert "warning" not in (await proxy.ask(QUESTION, path)).report
 
 
-@pytest.mark.parametrize(("read", "flagged"), [(128, True), (300, False)])
+@pytest.mark.parametrize(("read", "flagged"), [(128, True), (256, True), (380, False)])
 async def test_so_does_solve(read, flagged):
     async with Scripted("ollama", ["<think>So 4.</think>4"]) as server:
         server.reads_only = read
         assert bool((await asolve("word " * 375, engine=server.url)).warnings) == flagged
+
+
+async def test_a_long_prompt_in_another_alphabet_is_neither_refused_nor_flagged():
+    async with Scripted("ollama", ["<think>So 4.</think>4"], window=4096) as server:
+        server.reads_only = 1700
+        reply = await asolve("Сколько будет? " * 340, engine=server.url)
+    assert (reply.answer, reply.warnings) == ("4", [])
+
+
+async def test_a_slow_tokenizer_does_not_end_a_reply_that_made_way_for_a_probe(monkeypatch):
+    monkeypatch.setattr("surefoot.run.driver.PLAN_SECONDS", 0.3)
+    upstream = Upstream("llama.cpp")
+    upstream.logprob, handle = -0.5, upstream._handle
+
+    async def slow_after_a_probe(request):
+        await asyncio.sleep(0.5 * (request.path == "/tokenize" and bool(upstream.trials)))
+        return await handle(request)
+
+    upstream._handle, upstream.pause = slow_after_a_probe, 0.2
+    async with serving(upstream) as proxy:
+        assert (await proxy.ask(stream=True)).content.strip() == ANSWER and upstream.trials
+
+
+@every_kind
+async def test_a_fork_after_an_unsure_probe_has_the_same_prompt(kind):
+    twice = f"{CHECK}\n\n{SOLUTION}{RECHECK} Four"
+    async with Scripted(kind, [f"<think>{SOLUTION}{RECHECK} So", "1}", twice, "19}", "19", ".</think>19"]) as server:
+        server.logprob = lambda prompt, token: -1.0 if token == "1" and CHECK not in prompt else -0.001
+        reply = await asolve(QUESTION, engine=server.url, compare=True)
+    assert [each.action for each in reply.decisions] == [
+        "keep",
+        "end",
+    ] and reply.base.tokens.prompt == pytest.approx(reply.tokens.prompt, abs=kind == "ollama")

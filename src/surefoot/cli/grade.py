@@ -76,7 +76,7 @@ def command(
                 try:
                     response, cut = _response(row), first_of(row, ("finishreason", "finish")) == "length"
                     tags[bool(opened_by(response)), bool(closed_by(response))] += not cut
-                    answer = answer_of(response, opened or cut)
+                    answer = answer_of(response, cut or opened)
                     bare = answer != answer_of(response, True)
                     pending.append((id_of(row), grader.grade(answer, reference_of(row), complete=not cut), bare))
                 except SurefootError as error:

@@ -64,7 +64,7 @@ class BaseController:
         self._takes_back, self._glances, self._probes = policy.takes_back, overrides(policy, "on_text"), probes
         self._shadow, self._strict, self._can_cut, self._defer = shadow, strict, can_cut, defer
         self._unseen = False  # the unfinished sentence has grown since the policy saw it
-        self._splitter = Splitter(opened)
+        self._splitter = Splitter(opened, calls=self.thought.request.tools or not self.thought.request.turns)
         self._sentences = Sentences(eager=not can_cut)
         self._queue: deque[tuple[Part, str]] = deque()  # split, but not yet read
         self._held = ""  # thinking that was read, but not released

@@ -107,13 +107,14 @@ class Decider:
         move, trial = yield from self._resolve(decided)
         if isinstance(move, Keep):
             return Judgement(events) if events else None
-        at = self._thought.sentence.end if move.at is None else move.at
-        place = self._thought.sentence._replace(text="", start=at, end=at)
+        place = self._thought.sentence
+        if move.at is not None:
+            place = place._replace(text=place.text[: move.at - place.start], end=move.at)
         return Judgement([*events, _decision(place, NO_RECHECK, 0.0, _NO_ESTIMATE, move, trial)], move)
 
     def _resolve(self, decided: Any) -> _Asking:
         """What a hook returned, as a move and the last trial answer on the way to it."""
-        thought, result, trial = self._thought, None, None
+        result = trial = None
         while isinstance(decided, Generator):
             try:
                 work = decided.send(result)
@@ -121,20 +122,40 @@ class Decider:
                 decided = done.value
                 break
             if isinstance(work, Probe):
-                at = thought.sentence.end if work.at is None else work.at
-                if result := (yield replace(work, at=at)):
-                    thought.probes.append((at, trial := result))
+                result = yield from self._probe(work)
+                trial = result or trial
             elif callable(work):
                 result = yield work
             else:
                 raise TypeError(f"a policy can yield only a Probe or a function, not {type(work).__name__}")
         if not isinstance(decided, Move | None):
             raise TypeError(f"a policy must return a Keep, a Signal, an End or None, not {type(decided).__name__}")
-        if isinstance(decided, Signal | End) and not isinstance(decided.text, str):
-            raise TypeError(f"what a policy writes must be text, not {type(decided.text).__name__}")
+        texts = (getattr(decided, "reason", ""), getattr(decided, "text", ""), getattr(decided, "answer", None) or "")
+        if not all(isinstance(each, str) for each in texts):
+            raise TypeError("a move's reason, text and answer must be text")
         move = Keep() if decided is None or (self._in_call and not isinstance(decided, Keep)) else decided
         self.ended = isinstance(move, End)
         return move, trial
+
+    def _probe(self, probe: Probe) -> Generator[Work, Any, TrialAnswer | None]:
+        thought, errors = self._thought, list[Exception]()
+        at = thought.sentence.end if probe.at is None else probe.at
+        if not 0 <= at <= thought.sentence.end:
+            raise ValueError("a probe's `at` must lie in the thought so far")
+
+        def enough(text: str) -> bool:
+            try:
+                return bool(probe.enough and probe.enough(text))
+            except Exception as error:  # which is the policy's, and must not be taken for the driver's
+                errors.append(error)
+                return True
+
+        trial: TrialAnswer | None = yield replace(probe, at=at, enough=enough)
+        if errors:
+            raise errors[0]
+        if trial:
+            thought.probes.append((at, trial))
+        return trial
 
 
 def _decision(

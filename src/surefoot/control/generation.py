@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from surefoot.control.events import Conclusion, Question, Steer, TrialAnswer
-from surefoot.control.ledger import Ledger, Meter, guess, missed
+from surefoot.control.ledger import Ledger, Meter, guess, lean_size, missed
 from surefoot.control.legs import Delta, Leg, Prompt, Written
 from surefoot.control.orders import (
     Branch,
@@ -63,7 +63,7 @@ def room_to_resume(used: int, window: int | None, estimated: bool) -> bool:
 
 class Generation:
     def __init__(self, prompt: Prompt, transcript: Transcript, terms: Terms) -> None:
-        self._prompt, self.transcript, self._terms = prompt, transcript, terms
+        self._prompt, self.transcript, self.terms = prompt, transcript, terms
         self.ledger, self._meter = Ledger(len(prompt.ids or ())), Meter()
         self.finish: str | None = None
         self.cuts: list[Steer] = []
@@ -93,7 +93,7 @@ class Generation:
 
     @property
     def resumable(self) -> bool:
-        return not (self._terms.structured and self.transcript.begun and not self.transcript.in_field)
+        return not (self.terms.structured and self.transcript.begun and not self.transcript.in_field)
 
     def take(self, deltas: deque[Delta]) -> bool:
         """Take deltas of the running leg. Returns whether that left nothing to decide."""
@@ -119,7 +119,8 @@ class Generation:
     def cancelled(self, unread: list[Delta]) -> None:
         """The driver has closed the running leg."""
         self._running = False
-        self.ledger.discarded += sum(delta.tokens for delta in unread) if self._terms.live else 0
+        if self.terms.live and self.transcript.stop is None:
+            self.ledger.discarded += sum(delta.tokens for delta in unread)
 
     def close(self) -> None:
         """However it ended, let out what is held and count what there is."""
@@ -134,7 +135,7 @@ class Generation:
                     raise fault
                 if not self.transcript.begun:
                     self._meter.restart(0)
-                    yield from self._start(Leg(limit=self._terms.limit, first=True))
+                    yield from self._start(Leg(limit=self.terms.limit, first=True))
                 while self.finish is None:
                     yield from (self._follow() if self._running else self._go_on(fault))
             except EngineError as error:
@@ -157,7 +158,7 @@ class Generation:
             yield from self._settle()
         elif (over and self._ending) or self.transcript.stop is not None:
             yield from self._end(self._ending or "stop")
-        elif over and self._terms.forked and not self.route:
+        elif over and self.terms.forked and not self.route:
             yield Cancel()
         elif over:
             raise broken("broke off its reply before the end")
@@ -168,7 +169,7 @@ class Generation:
         while waiting := self._waiting:
             self._waiting = None
             if isinstance(waiting, Question):  # slow work on a thought that is over would only hold up its client
-                useless = self._terms.live and (yield from self._is_late())
+                useless = self.terms.live and (yield from self._is_late())
                 self._waiting = transcript.reply(None if useless else (yield Compute(waiting.ask)))
             elif isinstance(waiting, Probe):
                 self._waiting = transcript.reply((yield from self._probe(waiting)))
@@ -180,7 +181,7 @@ class Generation:
 
     def _is_late(self) -> Orders[bool]:
         """Whether what a cut would save has been generated already."""
-        if self._terms.live and self._running and not self._late:
+        if self.terms.live and self._running and not self._late:
             self._late = self.transcript.closes((yield Peek()))
         return self._late or bool(self._ending)
 
@@ -197,7 +198,7 @@ class Generation:
             if self._prompt.ids is None:
                 self._prompt.ids = yield Tokenize(self._prompt.text, "prompt")
         except EngineError as fault:
-            if self._terms.strict:
+            if self.terms.strict:
                 raise
             raise Declined("busy" if fault.status == 504 else "cannot_resume") from fault
         if (yield from self._is_late()):
@@ -208,7 +209,7 @@ class Generation:
         return written._replace(ids=(yield Tokenize(written.whole)) or ())
 
     def _check_room(self, route: Route, tokens: int, limited: bool = True) -> None:
-        ids, limit = self._prompt.ids, self._terms.limit
+        ids, limit = self._prompt.ids, self.terms.limit
         if limited and limit is not None and tokens >= limit:
             raise Declined("limit")
         if not room_to_resume(tokens + (len(ids) if ids else guess(self._prompt.text)), route.window, not ids):
@@ -223,7 +224,7 @@ class Generation:
             self._check_room(route, tokens + probe.max_tokens, probe.optional)  # or there is none for an ending either
         except Declined:
             return None
-        if not (self._terms.live and route.beside):
+        if not (self.terms.live and route.beside):
             yield Cancel()
         reader, ledger = ProbeReader(probe), self.ledger
         try:
@@ -231,7 +232,7 @@ class Generation:
             yield Branch(leg, reader.take)
             trial = reader.trial()
         except EngineError as fault:
-            if self._terms.strict and not probe.optional:
+            if self.terms.strict and not probe.optional:
                 raise
             self.probes_unusable |= fault.status in (400, 422)
             self.warnings.append(f"A probe was refused or failed, so the reply went on: the engine {fault.what}.")
@@ -246,7 +247,7 @@ class Generation:
         return trial
 
     def _cut(self, steer: Steer) -> Orders[None]:
-        terms, transcript, concludes = self._terms, self.transcript, isinstance(steer, Conclusion)
+        terms, transcript, concludes = self.terms, self.transcript, isinstance(steer, Conclusion)
         if len(self.cuts) >= terms.most_cuts:
             raise Declined("cap")
         if concludes and terms.structured:
@@ -285,7 +286,7 @@ class Generation:
         accept()
 
     def _left(self, written: Written, tokens: int) -> int | None:
-        return None if self._terms.limit is None else self._terms.limit - max(tokens, len(written.ids))
+        return None if self.terms.limit is None else self.terms.limit - max(tokens, len(written.ids))
 
     def _next_leg(self, route: Route, written: Written, tokens: int) -> None:
         self._close_leg()
@@ -296,24 +297,24 @@ class Generation:
     def _close_leg(self) -> None:
         """Take note of what the engine told of the leg's prompt."""
         meter, ledger, read = self._meter, self.ledger, self._meter.figures.prompt_tokens
-        if self.route and meter.made and not self._terms.forked:
+        if self.route and meter.made and not self.terms.forked:
             self.resumed.append(meter.figures)
             more = missed(meter.figures)
             ledger.reread = None if more is None or ledger.reread is None else ledger.reread + more
         if not read:
             return
-        text, ids = self._prompt.text, self._prompt.ids
-        sent = meter.before + (len(ids) if ids else min(guess(text), len(text) // 3))
-        if read < min(sent / 2, sent - 64):
+        sent, words = meter.before + lean_size(self._prompt), len(self._prompt.text.split())  # no token spans two
+        if read < max(min(sent / 2, sent - 64), 0.9 * words - 16):
             self.truncated = (
                 f"The engine read {read} tokens of a prompt of about {sent}: it may have dropped the start."
             )
-        elif not (meter.before and ids):
+        elif not (meter.before and self._prompt.ids):
             ledger.prompt = max(1, read - meter.before)
 
     def _go_on(self, fault: EngineError | None) -> Orders[None]:
         """Resume from all that was read, with nothing injected."""
-        written = yield from self._with_ids(self.transcript.written())
+        written = self.transcript.written()
+        written = written._replace(ids=(yield Tokenize(written.whole, "resume")) or ())
         tokens = self._meter.size(written)
         try:
             route: Route = yield Plan(written, "go_on")
@@ -334,7 +335,7 @@ class Generation:
             self._refusal = fault
         elif isinstance(fault, UnreachableError) and not begun:
             fault = self._refusal or fault  # which tells the client more
-        if self.resumable and self._terms.can_move() and (begun or not fault.blames_request):
+        if self.resumable and self.terms.can_move() and (begun or not fault.blames_request):
             return 0.0
         # A client that has had no text can try again for itself, and a replica that stalls gets no second wait.
         hopeless = not (self.resumable and begun) or fault.blames_request or fault.status == 504

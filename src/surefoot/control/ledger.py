@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from surefoot.control.legs import Delta, Written
+from surefoot.control.legs import Delta, Prompt, Written
 
 _WORD = re.compile(r"</?\w+>|<\|\w+\|>|[A-Za-z]{1,9}|\n+|\S")
 _FIELDS = ("prompt", "kept", "injected", "discarded", "probe", "reread", "estimated")  # as records store them
@@ -48,6 +48,11 @@ def added_up(ledgers: Sequence[Ledger]) -> Ledger:
 def guess(text: str) -> int:
     """For engines that can't count. Each digit, sign and character outside ASCII is taken for a token."""
     return len(_WORD.findall(text))
+
+
+def lean_size(prompt: Prompt) -> int:
+    """Its tokens, or a guess on the low side, for where too high a one would refuse or flag a good prompt."""
+    return len(prompt.ids) if prompt.ids else min(guess(prompt.text), len(prompt.text) // 3)
 
 
 def missed(figures: Delta) -> int | None:

@@ -62,7 +62,7 @@ class Tokenize:
     """Tells the ids of some text, or None if the engine can't."""
 
     text: str
-    kind: Literal["prompt", "output", "injected"] = "output"
+    kind: Literal["prompt", "output", "resume", "injected"] = "output"
 
 
 @dataclass(frozen=True, slots=True)

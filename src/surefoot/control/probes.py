@@ -42,6 +42,8 @@ class Probe:
     def __post_init__(self) -> None:
         if not (isinstance(self.text, str) and self.max_tokens >= 1 and self.temperature >= 0):
             raise ValueError("a probe needs some text, a max_tokens of 1 or more, and a temperature of 0 or more")
+        if not (isinstance(self.at, int | None) and (self.enough is None or callable(self.enough))):
+            raise TypeError("a probe's `at` must be an offset, and its `enough` a function of the text")
 
 
 def trial_answer(text: str, logprobs: Sequence[float]) -> TrialAnswer:

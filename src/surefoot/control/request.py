@@ -76,9 +76,14 @@ class Request:
 
 def _text(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
-    parts = [part.get("text") if isinstance(part, Mapping) else part for part in _listed(content)]
+    parts = [_words(part) if isinstance(part, Mapping) else part for part in _listed(content)]
     parts += [None] * bool(message.get("images"))
     return "\n".join(part if isinstance(part, str) else UNREADABLE for part in parts)
+
+
+def _words(part: Mapping[str, Any]) -> object:
+    """Mistral's clients send what is between its markers as a part of its own."""
+    return _text({"content": part.get("thinking")}) if part.get("type") == "thinking" else part.get("text")
 
 
 def _listed(content: object) -> list[Any]:

@@ -118,4 +118,5 @@ def _mark(decision: Decision, outcome: str | None) -> Mark:
     recheck = None if decision.recheck == NO_RECHECK else decision.recheck
     p, vote = (None if value is None else round(value, 4) for value in (decision.p_unnecessary, decision.vote))
     nearest = [(each.id, str(each.label), round(each.score, 2), each.text) for each in decision.neighbours[:NEIGHBOURS]]
-    return Mark(decision.start, decision.end, recheck, decision.action, outcome, decision.reason, p, vote, nearest)
+    start = decision.end if recheck is None else decision.start
+    return Mark(start, decision.end, recheck, decision.action, outcome, decision.reason, p, vote, nearest)

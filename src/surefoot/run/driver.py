@@ -1,4 +1,4 @@
-"""The thin shell that carries out a Generation's orders on an Engine. The proxy extends it in serve/steering.py."""
+"""The thin shell that carries out a Generation's orders on an Engine. The proxy extends it in serve/driver.py."""
 
 import asyncio
 from collections import deque
@@ -24,8 +24,6 @@ _MOST_TEXTS = 64
 
 
 class Driver:
-    live = False
-    """As in the Generation's terms."""
     request: EngineRequest
     generation: Generation
 
@@ -68,24 +66,24 @@ class Driver:
                 return await self._in_time(self._branch(order), PROBE_SECONDS)
             case orders.Plan():
                 return await self._in_time(self._plan(order), PLAN_SECONDS)
+            case orders.Tokenize(kind="resume"):  # there is no leg to fall back on
+                return await self._tokenize(order)
             case orders.Tokenize():
                 return await self._in_time(self._tokenize(order), PLAN_SECONDS)
             case orders.Compute(work):
                 return await aside(work)
-            case orders.Retry(pause):
-                await asyncio.sleep(pause)
-                return await self._retry()
+        raise NotImplementedError(order)  # a Retry comes only under terms that a subclass sets
 
     async def _in_time(self, work: Awaitable[T], seconds: float) -> T:
         try:
-            async with asyncio.timeout(seconds if self.live else None):
+            async with asyncio.timeout(seconds if self.generation.terms.live else None):
                 return await work
         except TimeoutError as error:
             raise broken("did not answer in time", 504) from error
 
     async def _read(self) -> bool:
         assert self._stream
-        return await self._stream.read(self._take, eager=self.live)
+        return await self._stream.read(self._take, eager=self.generation.terms.live)
 
     def _take(self, deltas: deque[Delta]) -> bool:
         return self.generation.take(deltas)
@@ -123,7 +121,7 @@ class Driver:
             await stream.aclose()
 
     async def _branch(self, order: orders.Branch) -> None:
-        if self.live and not self._stream:
+        if self.generation.terms.live and not self._stream:
             await asyncio.sleep(_LEAVE_SECONDS)
         await run_branch(await self.engine.open(self.request, self._call(order.leg)), order.take)
 
@@ -145,9 +143,6 @@ class Driver:
         if order.kind == "injected" and len(self.injected) < _MOST_TEXTS:
             self.injected[order.text] = ids
         return ids
-
-    async def _retry(self) -> bool:
-        return True
 
 
 async def run_branch(stream: Stream, take: Callable[[Delta], bool]) -> None:

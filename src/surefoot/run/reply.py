@@ -8,7 +8,7 @@ from typing import Any, Literal
 from surefoot.control.controller import BaseController, Parts
 from surefoot.control.events import Decision, Event, Failure, Outcome, Text
 from surefoot.control.generation import Generation, Terms
-from surefoot.control.ledger import Ledger, guess
+from surefoot.control.ledger import Ledger, lean_size
 from surefoot.control.legs import Delta
 from surefoot.control.transcript import Transcript
 from surefoot.engines.base import Call, Engine, Sampling
@@ -77,7 +77,7 @@ class Run(Driver):
         engine, reply, forked = self.engine, self.reply, self._fork_from is not None
         request = await engine.request(prompt, self._sampling, slot)
         ids = request.prompt.ids = request.prompt.ids or await engine.tokenize(prompt, request, start=True)
-        size, most = len(ids) if ids else guess(prompt), self._sampling.max_tokens
+        size, most = lean_size(request.prompt), self._sampling.max_tokens
         limit = min(most, engine.window - size - 1) if engine.window else most
         if limit < 1:
             about = "" if ids else "about "
@@ -132,7 +132,8 @@ class Run(Driver):
             return self.generation.take(deltas)
         offered = list(deltas)
         wanted = self.generation.take(deltas)
-        self.uncut += (replace(delta, chunk=None) for delta in offered[: len(offered) - len(deltas)])
+        told: dict[str, Any] = {"prompt_tokens": None} if self.generation.route else {}  # that has the thought in it
+        self.uncut += (replace(delta, chunk=None, **told) for delta in offered[: len(offered) - len(deltas)])
         return wanted
 
     async def _open(self, call: Call) -> Stream:

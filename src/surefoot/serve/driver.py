@@ -1,5 +1,6 @@
 """The driver of one choice in the proxy. To the shared one it adds a client, replicas to move between, and a clock."""
 
+import asyncio
 from collections import deque
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -10,7 +11,7 @@ import msgspec
 from surefoot.control.controller import BaseController
 from surefoot.control.generation import Generation, Terms
 from surefoot.control.legs import Delta
-from surefoot.control.orders import Declined, Plan
+from surefoot.control.orders import Declined, Order, Plan, Retry
 from surefoot.control.request import Request
 from surefoot.control.transcript import Parser, Transcript
 from surefoot.engines.base import Body, Call, EngineRequest
@@ -45,7 +46,6 @@ class Shared:
 class ProxyDriver(Driver):
     """It counts as load on its replica until it is released."""
 
-    live = True
     engine: ServerEngine
 
     def __init__(self, shared: Shared, request: EngineRequest, place: Place, parser: Parser | None = None) -> None:
@@ -100,7 +100,10 @@ class ProxyDriver(Driver):
                 else:
                     return "cannot_resume"
 
-    async def _retry(self) -> bool:
+    async def _carry_out(self, order: Order) -> Any:
+        if not isinstance(order, Retry):
+            return await super()._carry_out(order)
+        await asyncio.sleep(order.pause)
         self._move()
         try:
             await self._known.establish(self.request, self.parser)

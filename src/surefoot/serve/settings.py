@@ -56,6 +56,8 @@ class Settings:
                 raise SurefootError(f"{name} must be above 0, not {getattr(self, name)}.")
         if self.shadow and self.control:
             raise SurefootError("--shadow steers nothing, so it has no control group: leave out one of the two.")
+        if self.learn and self.steering.get("policy"):
+            raise SurefootError("--learn can't tell which checks a policy of your own skips: leave out one of the two.")
         if self.learn and not self.shadow and self.control < 0.001:
             raise SurefootError("--learn needs some skipped checks to run: give --control a share of 0.001 or more.")
         for name, key in (("SUREFOOT_SERVE_KEY", self.own_key), ("SUREFOOT_API_KEY", self.upstream_key)):

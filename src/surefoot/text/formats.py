@@ -161,5 +161,5 @@ def closed_by(output: str) -> Format | None:
 def is_marker(text: str) -> bool:
     """Whether a stop string holds a marker of the thinking, or a part of one that is more than a word or a bracket."""
     markers = (*THINKING_MARKERS, *(each.ending.strip() for each in FORMATS))
-    signed = "<" in text or (len(text) > 1 and not set("[]>").isdisjoint(text))
+    signed = "<" in text or (len(text.strip()) > 1 and not set("[]>").isdisjoint(text))
     return any(marker in text or (signed and text.strip() in marker) for marker in markers)

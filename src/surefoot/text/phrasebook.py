@@ -65,8 +65,9 @@ ROLE_WITH_A_TASK = _words(
 )
 TEMPLATES_OWN = re.compile(
     r"your role as an assistant involves .{0,1300}? to reach the conclusion\.|valid channels: .{0,99}? every message\."
+    r"|(?s:(?:how you should think and answer\s+)?first draft your thinking .{0,700}?a self-contained response\.)"
 )
-"""What the templates of SmolLM3 and gpt-oss add to every chat."""
+"""What the templates of SmolLM3, gpt-oss and Mistral add to every chat."""
 
 _FIND = _any(r"find compute calculate determine evaluate simplify solve convert work_out count estimate approximate")
 _OTHER_VERBS = _any(r"""

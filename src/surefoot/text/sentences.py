@@ -15,7 +15,7 @@ _ABBREVIATION = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|vs|cf|Eq|eq|Fig|fig|ap
 _LIST_MARKER = re.compile(r"[\s*#>_-]*(?:(?:Step|Case) )?(?:\d{1,3}|[A-Za-z]|[ivx]{2,4})")
 # What a stop can follow and be known at once to end a sentence: not a number, a module, a call or the e of "e.g.".
 _NO_LAST_WORD = "math|numpy|sympy|self|itertools|random|np|pd|df|os|re|sys|plt|[aeipuAU]"
-_LAST_WORD = re.compile(rf"(?:[ -](?!(?:{_NO_LAST_WORD})$)[A-Za-z'’]+|[^(]\)|[$\]%”])$")
+_LAST_WORD = re.compile(rf"(?:[ -](?!(?:{_NO_LAST_WORD})$)[A-Za-z'’]+|(?:the|my|our|this|that) math|[^(]\)|[$\]%”])$")
 _MATHS = {"\\(": "\\)", "\\[": "\\]", "\\begin{": "\\end{"}
 _ONE_LINE = ("$", "`")
 

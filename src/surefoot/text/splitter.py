@@ -5,7 +5,7 @@ and ends at its first closer or tool call. After that, such text is part of the 
 """
 
 import re
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Literal
 
 from surefoot.text.formats import FORMATS, Format, closed_by, opened_by
@@ -15,9 +15,10 @@ Parts = list[tuple[Part, str]]
 
 _MAX_HEADER = 400
 _STARTS = tuple(start for each in FORMATS for start in each.starts)
-_IN_PASSING = re.compile(r"(?:[a-z,] |[`'\"(])\Z")  # what comes before a tool mark that is only mentioned
+_IN_PASSING = re.compile(r"(?:[a-z,] |[`'\"(])\Z")  # what comes before a call that is only quoted
+_CALL, _NOT_YET = re.compile(r"\s{0,4}[{\[<]|[\w:]"), re.compile(r"\s{0,4}\Z")  # what follows the mark of a call
 _OPENERS = "|".join(re.escape(each.opener) for each in FORMATS)
-_AFTER_A_PROMPT = re.compile(rf"(?:(?i:assistant)\W{{0,3}}|model\n|\[/INST\])\s*(?={_OPENERS})")
+_AFTER_A_PROMPT = re.compile(rf"(?:(?i:assistant)[^\w\s.,!?]{{0,3}}|model\n|\[/INST\])\s*(?={_OPENERS})")
 _ON_ITS_OWN_LINE = re.compile(rf"\n(?={_OPENERS})")
 
 
@@ -35,8 +36,10 @@ def unfinished(text: str, markers: tuple[str, ...]) -> int:
 class Splitter:
     """Every character fed comes out once, in order. Only what may be the start of a marker is held."""
 
-    def __init__(self, opened: Format | None = None) -> None:
+    def __init__(self, opened: Format | None = None, calls: bool = True) -> None:
+        """Without `calls`, a tool mark that is plain text can only be a mention."""
         self.format: Format | None = None
+        self._calls = calls
         self._state: Literal["start", "header", "closed", Part] = "start"
         self.signs = frozenset[str]()
         """The characters with which the end of the thought can begin."""
@@ -141,15 +144,17 @@ class Splitter:
         if marker not in format.tool_marks:
             self._take("markup", len(marker), parts)
             self._state, self._unwrap = "header" if format.channels else "answer" if self._unwrap else "closed", ()
-        elif _IN_PASSING.search(self.last):
+        elif not (format.special or (self._calls and not _IN_PASSING.search(self.last))):
             self._take(part, len(marker), parts)
-        else:
+        elif _CALL.match(self._held, len(marker)):
             self._state = "answer"
+        elif not _NOT_YET.match(self._held, len(marker)):
+            self._take(part, len(marker), parts)
 
 
 def split_output(output: str, opened: Format | None) -> tuple[str, str]:
-    """The thinking and the answer of a whole reply."""
-    splitter = Splitter(opened)
+    """The thinking and the answer of a whole reply. If its thought is closed, a call before that was a draft."""
+    splitter = Splitter(opened, calls=not closed_by(output))
     parts = splitter.feed(output) + splitter.close()
     thinking, answer = ("".join(text for part, text in parts if part == each) for each in ("thinking", "answer"))
     return thinking, answer
@@ -169,21 +174,28 @@ def reply_in(trace: str) -> tuple[str, Format | None]:
     own = opened_by(trace)
     if own and not (own.turn and trace.lstrip().removeprefix(own.turn).startswith(("system", "developer", "user"))):
         return trace, None
-    prompts = list(_AFTER_A_PROMPT.finditer(trace))
-    if not (prompts or opened_before(trace)):
-        prompts = list(_ON_ITS_OWN_LINE.finditer(trace))[:1]
-    if prompts:
+    if opened := opened_before(trace):
+        return trace, opened
+    alone = (each for each in _ON_ITS_OWN_LINE.finditer(trace) if _begins_a_thought(trace[each.end() :]))
+    if prompts := list(_AFTER_A_PROMPT.finditer(trace)) or list(islice(alone, 1)):
         return trace[prompts[-1].end() :].rjust(len(trace)), None  # blanks in the prompt's place keep the offsets
     return trace, closed_by(trace) or FORMATS[0]
 
 
-def answer_of(response: str, opened: bool = False) -> str:
+def _begins_a_thought(text: str) -> bool:
+    """For text that starts with an opener. Any but the usual one is taken for a mention, unless it is closed."""
+    return opened_by(text) in (FORMATS[0], closed_by(text))
+
+
+def answer_of(response: str, opened: bool | None = None) -> str:
     """What follows the thinking in a recorded reply, which is nothing if the thought never closed.
 
-    A response with no markers is all answer, unless its thought was `opened` by the prompt.
+    `opened` is whether the prompt opened its thought. If that is not known, it did if the response closes one.
     """
     reply, format = reply_in(response)
-    return response if format and not (opened or closed_by(reply)) else split_output(reply, format)[1]
+    return (
+        response if format and not (closed_by(reply) if opened is None else opened) else split_output(reply, format)[1]
+    )
 
 
 def thought_start(trace: str) -> int:

@@ -30,6 +30,7 @@ _UNSAFE = {
 _REASONS = {name: reason for reason, names in _UNSAFE.items() for name in names.split()}
 _ZERO_COUNTS = ("prompt_logprobs", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
 _NEEDED = ("include_reasoning", "separate_reasoning", "stream_reasoning", "add_generation_prompt", "cache_prompt")
+_WORDS = ("text", "thinking")
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|<\w+\|>|</s>")
 
 
@@ -70,7 +71,7 @@ def screen_chat(body: Body) -> None:
         raise Unsteerable("prefill")
     for message in messages:
         parts = content if isinstance(content := message.get("content"), list) else ()
-        if message.get("images") or any(isinstance(part, dict) and part.get("type") != "text" for part in parts):
+        if message.get("images") or any(isinstance(part, dict) and part.get("type") not in _WORDS for part in parts):
             raise Unsteerable("media")
 
 
