@@ -369,3 +369,20 @@ def test_events_do_not_depend_on_where_the_network_splits_them(sizes, newline):
         got += lines.chunks(data[:size])
         data = data[size:]
     assert got == ['{"a": "∛"}'.encode(), b": ping", b'{"b": 1}', b'{"c": 2}']
+
+
+_WORDS = st.sampled_from([None, "", "so"])
+_SAID = st.fixed_dictionaries(
+    {},
+    optional=dict.fromkeys(("content", "reasoning", "reasoning_content", "thinking"), _WORDS)
+    | {"tool_calls": st.sampled_from([None, [], [{"index": 0}]])},
+)
+_CHOICE = st.fixed_dictionaries({"delta": _SAID}) | st.fixed_dictionaries({"text": _WORDS})
+_MORE = [{}, {}, {"finish_reason": "stop"}, {"logprobs": {"token_logprobs": [-1.0]}}]
+
+
+@given(_CHOICE, st.sampled_from(_MORE), st.sampled_from([{}, {"usage": None}, {"usage": {"completion_tokens": 5}}]))
+def test_the_shortcut_reads_a_chunk_as_the_reader_does(choice, more, figures):
+    chunk = json.dumps({"choices": [choice | more], **figures}).encode()
+    quick, read = DeltaReader().usual(b"data: %b\n\n" % chunk), DeltaReader().read(chunk)
+    assert quick == read or (quick is None and (more or figures or choice != {"delta": {"reasoning": "so"}}))

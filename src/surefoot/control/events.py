@@ -10,7 +10,7 @@ Action = Literal["keep", "suppress", "end", "cooldown", "abstain", "after_end"]
 Status = Literal["applied", "late", "declined", "shadow"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # not frozen, which makes one several times as slow to build
 class Text:
     """Released text, which is final. Joined in order, these are the whole output. Offsets index that string."""
 

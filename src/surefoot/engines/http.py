@@ -315,7 +315,9 @@ class Exchange:
 
     def silence(self, now: float) -> float:
         """For how long the server has been waited for."""
-        return self._since and now - max(self._since, self._listener.heard if self._listener else 0)
+        if self._since and self._listener and self._listener.heard:
+            self._since, self._listener.heard = now, False
+        return self._since and now - self._since
 
     def expire(self) -> None:
         self._since = 0.0

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Callable
-from time import monotonic
 
 import aiohttp
 
@@ -23,7 +22,8 @@ class Listener(asyncio.Protocol):
         self._inner, self._content = inner, content
         self._take: Take | None = None
         self._woken: asyncio.Future[None]
-        self.heard = 0.0
+        self.heard = False
+        """Whether anything has come since this was last cleared."""
         transport.set_protocol(self)
 
     def listen(self, take: Take) -> asyncio.Future[None]:
@@ -40,7 +40,7 @@ class Listener(asyncio.Protocol):
         self._take = None
 
     def data_received(self, data: bytes) -> None:
-        self.heard = monotonic()
+        self.heard = True
         take, content = self._take, self._content
         if take is None or self._woken.done():
             self._inner.data_received(data)

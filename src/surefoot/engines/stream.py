@@ -78,14 +78,38 @@ class _Chunk(Struct, gc=False):
     completion_probabilities: Any = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
+class _Words(Struct, frozen=True, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    thinking: None = None
+    tool_calls: tuple[()] | None = None
+
+
+class _UsualChoice(Struct, gc=False):
+    delta: _Words = _Words()
+    text: str | None = None
+    finish_reason: None = None
+    logprobs: None = None
+
+
+class _UsualChunk(Struct, gc=False):
+    """Any other fails to be decoded as this."""
+
+    choices: tuple[_UsualChoice]
+    usage: None = None
+    timings: None = None
+    error: None = None
+
+
+_decode, _decode_usual = msgspec.json.Decoder(_Chunk).decode, msgspec.json.Decoder(_UsualChunk).decode
 _NO_USAGE, _NO_TIMINGS = _Usage(), _Timings()
 
 
 def _delta(said: _Message, finish: str | None, logprobs: Any, data: bytes) -> Delta:
     content, thought = said.content or "", said.reasoning or said.reasoning_content or said.thinking or ""
     tokens = 1 if content or thought or said.tool_calls else 0
-    delta = Delta(content, tokens, finish, None, None, (), False, thought, said.tool_calls, data)
+    delta = Delta(content, tokens, finish, None, None, (), False, thought, said.tool_calls or None, data)
     if logprobs:
         given = logprobs.get("token_logprobs") or logprobs.get("content") if isinstance(logprobs, dict) else logprobs
         delta.logprobs = tuple(float(each["logprob"] if isinstance(each, dict) else each) for each in given or ())
@@ -107,10 +131,23 @@ class DeltaReader:
         self._blame, self._rest, self._made = blame, bytearray(), 0
         self.done = False
 
+    def usual(self, data: bytes) -> Delta | None:
+        """A shortcut for one whole event with the next words and nothing else, which is most of all traffic."""
+        if self._rest or data[:7] != b"data: {" or data[-2:] != b"\n\n":
+            return None
+        try:
+            (choice,) = _decode_usual(data := data[6:-2]).choices
+        except (ValueError, RecursionError):
+            return None
+        said = choice.delta
+        content, thought = said.content or choice.text or "", said.reasoning or said.reasoning_content or ""
+        if not (content or thought):
+            return None
+        self._made += 1
+        return Delta(content, 1, None, None, None, (), False, thought, None, data)
+
     def chunks(self, data: bytes) -> list[bytes]:
         """Empty `data` is the end. A comment comes out as it is, with its colon."""
-        if data[:7] == b"data: {" and data.find(b"\n") == len(data) - 2 and data[-1] == 10 and not self._rest:
-            return [data[6:-2]]  # the usual case: one whole event
         self._rest += data
         if data and b"\n" not in data:
             if len(self._rest) > MAX_LINE:
@@ -234,6 +271,9 @@ class HttpStream(Stream):
         return False
 
     def _take(self, data: bytes) -> bool:
+        if delta := self._reader.usual(data):
+            self.backlog.append(delta)
+            return self._work(self.backlog)
         self._add(data)
         return self._work(self.backlog) and not (self._reader.done or self._fault)
 

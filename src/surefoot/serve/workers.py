@@ -88,7 +88,6 @@ async def _work(settings: Settings, listener: socket.socket, folder: str | None 
     try:
         async with proxy:
             gc.freeze()  # or each full collection would walk every module, while all streams wait
-            gc.set_threshold(50_000)  # every token makes objects, and hardly any are in cycles
             await stop.wait()
     finally:
         for handled in filter(None, (*_STOPS, _RELOAD, _HURRY)):
