@@ -149,3 +149,16 @@ def test_the_example_in_the_docs(parrot, capsys):
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(code.replace("HuggingFaceTB/SmolLM3-3B", str(FOLDER)), {})
     assert CLOSING in capsys.readouterr().out
+
+
+def test_transformers_tells_each_rows_decisions_and_tokens(parrot):
+    from surefoot.plugins.transformers import Surefoot
+
+    model, tokenizer = parrot
+    processor = Surefoot(tokenizer)
+    batch = tokenizer.apply_chat_template([MESSAGES], add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    output = model.generate(**batch, logits_processor=[processor], max_new_tokens=260, do_sample=False)
+    ((decision,),), (ledger,) = processor.decisions, processor.tokens(output)
+    assert decision == processor.applied[0][0].decision and ledger.prompt == batch["input_ids"].shape[1]
+    assert ledger.injected == len(tokenizer.encode(processor.applied[0][0].text, add_special_tokens=False))
+    assert ledger.prompt + ledger.total == pytest.approx(output.shape[1], abs=1)  # its last token may be the padding
