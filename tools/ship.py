@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from surefoot.errors import SurefootError
+from surefoot.evaluate.seen import SEEN, save_seen
 from surefoot.experience.pool import WINDOW, Experience, Pool
 from surefoot.experience.table import Table
 from surefoot.learn.sources.corpus import read_corpus, units_of
@@ -40,6 +41,7 @@ def ship(corpus: Path, output: Path, more: Path | None) -> None:
         if detector.resolve() not in shipped:
             click.echo("Training the detector.", err=True)
             replace(train_detector(traces), credit=CREDIT).save(detector)
+            save_seen((trace.problem for trace in traces), output / SEEN.name)
     except SurefootError as error:
         raise click.ClickException(str(error)) from error
 

@@ -84,7 +84,7 @@ def test_answers_in_the_shapes_of_the_real_sets(fields, answer, tmp_path):
     [
         ("a.jsonl", b"", "holds no problems"),
         ("a.jsonl", LINES.encode() + b"\n{oops", "line 3: not valid JSON"),
-        ("a.jsonl", b'{"problem": "?"}', "line 1: there is no 'answer'"),
+        ("a.jsonl", b'{"problem": "?"}\n{"problem": "?", "answer": 1}', "line 1: there is no 'answer'"),
         ("a.jsonl", b'{"problem": " ", "answer": 1}', "line 1: there is no 'problem'"),
         ("a.jsonl", b'{"problem": "?", "answer": NaN}', "line 1: the answer must be"),
         ("a.jsonl", b'{"problem": "\\ud800", "answer": 1}', "line 1: the text holds half"),

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from surefoot.cli.report import REPORTS, print_summary, reports_in, write_files
-from surefoot.cli.shared import options, outputs
+from surefoot.cli.shared import grading, options, outputs
 from surefoot.cli.shared.running import resumable
 from surefoot.cli.shared.terminal import notify
 from surefoot.engines.base import Sampling
@@ -55,7 +55,8 @@ _SETS = ", ".join(benchmarks.NAMED)
 @options.replicas
 @options.setting("concurrency", "Streams at once on each replica. By default its slots, or 64.")
 @click.option("--fork/--no-fork", default=True, help="Let methods share the base rollout until they first intervene.")
-@click.option("--instruction", default=INSTRUCTION, show_default=True, help="What follows each problem.")
+@grading.options
+@click.option("--instruction", default=INSTRUCTION, help="What follows each problem. By default its task's own.")
 @click.option("--system", help="A system prompt.")
 @options.common
 @options.setting("max_tokens", "The cap on a rollout. By default 32,768 or what the window allows; embedded, 8,192.")
@@ -86,13 +87,19 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
         out=out,
         sampling=Sampling(**cap, **{name: given[name] for name in ("temperature", "top_p", "top_k", "seed")}),
         methods=methods.choose(named, experiments, given["tau"], given["risk"]),
-        benchmarks=benchmarks.load(given["sets"], data, given["limit"], given["samples"], notify),
+        benchmarks=benchmarks.load(
+            given["sets"], data, given["limit"], given["samples"], notify, given["task"], bool(given["grader"])
+        ),
+        run_code=given["run_code"],
+        grader=given["grader"],
         engines=options.split(given["engine"]),
         **{
             name: given[name]
             for name in ("model", "pool", "detector", "max_tokens", "instruction", "system", "fork", "concurrency")
         },
     )
+    for chosen in plan.benchmarks:
+        notify(chosen.describe())
     gc.set_threshold(50_000)  # every token makes objects, and looking them over for cycles is slow
     failed = resumable(evaluate(plan, Progress()))
     summary = Summary.of(out)

@@ -9,10 +9,12 @@ from typing import Any, get_args
 
 import click
 
+from surefoot.cli.shared import grading
 from surefoot.cli.shared.terminal import Complaints, notify, show
 from surefoot.errors import SurefootError
 from surefoot.grading.grader import SECONDS, Grade, Grader
-from surefoot.records.problems import first_of, id_of, reference_of
+from surefoot.grading.own import OwnGrader
+from surefoot.records.problems import first_of, id_of, laid_out
 from surefoot.records.rows import Row
 from surefoot.records.runs import Verdict
 from surefoot.records.tables import read_table
@@ -36,15 +38,25 @@ _STRAY = 0.1  # the share of responses below which closing tags are taken for st
     help="Whether the chat template opens the thinking, so that a response with no tags never closed it. By default "
     "the file's other responses tell.",
 )
+@grading.options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.pass_context
 def command(
-    ctx: click.Context, /, file: Path, workers: int | None, timeout: float, opened: bool | None, as_json: bool
+    ctx: click.Context,
+    /,
+    file: Path,
+    workers: int | None,
+    timeout: float,
+    opened: bool | None,
+    as_json: bool,
+    task: str | None,
+    grader: OwnGrader | None,
+    run_code: bool,
 ) -> None:
-    """Grade responses against reference answers, with Math-Verify.
+    """Grade responses against reference answers.
 
     FILE is JSON Lines, JSON, CSV or Parquet, with `response` and `answer` in each row; - is standard input. Only what
-    follows the thinking counts, and of that the last box.
+    follows the thinking counts.
     """
     skip, verdicts = Complaints(), Counter[str]()
     tags = Counter[tuple[bool, bool]]()
@@ -70,17 +82,29 @@ def command(
             notify(f"{tags[False, False]:,} responses never close a thought, as the others do, so they have no answer.")
         print_all_but(0)
 
-    with Grader(workers or min(os.cpu_count() or 1, 8), timeout) as grader:
+    with Grader(workers or min(os.cpu_count() or 1, 8), timeout, run_code, grader) as graders:
+        tasks = set[str]()
         try:
-            for row in read_table(file, _RESPONSE, skip):
+            for layout, row in laid_out(read_table(file, _RESPONSE, skip), task, bool(grader)):
                 try:
-                    response, cut = _response(row), first_of(row, ("finishreason", "finish")) == "length"
+                    problem = layout.problem(row, "", str(id_of(row)), asked=False)
+                    if not problem.has_reference:
+                        raise SurefootError(f"{row.where}: there is no 'answer'.")
+                    response, cut = (
+                        _response(row, layout.column(_RESPONSE)),
+                        first_of(row, ("finishreason", "finish")) == "length",
+                    )
                     tags[bool(opened_by(response)), bool(closed_by(response))] += not cut
                     answer = answer_of(response, cut or opened)
                     bare = answer != answer_of(response, True)
-                    pending.append((id_of(row), grader.grade(answer, reference_of(row), complete=not cut), bare))
                 except SurefootError as error:
                     skip(error)
+                    continue
+                graders.admit(problem)
+                if problem.task not in tasks and not as_json:
+                    tasks.add(problem.task)
+                    notify(f"The task is {problem.task}.")
+                pending.append((id_of(row), graders.grade_problem(problem, answer, not cut, response), bare))
                 print_all_but(_AHEAD)
         except SurefootError:
             print_the_rest()
@@ -89,7 +113,9 @@ def command(
     if not (verdicts or skip.count):
         raise SurefootError(f"{'Standard input' if str(file) == '-' else file} holds no responses.")
     if verdicts and not as_json:
-        counts = ", ".join(f"{verdicts[name]} {name.replace('_', ' ')}" for name in get_args(Verdict)[:4])
+        counts = ", ".join(
+            f"{verdicts[name]} {name.replace('_', ' ')}" for name in get_args(Verdict) if name != "no_reference"
+        )
         show(f"{verdicts['correct'] / verdicts.total():.1%} of {verdicts.total()} right: {counts}.", bold=True)
     ctx.exit(skip.finish())
 
@@ -100,9 +126,8 @@ def _opened_by_template(tags: Counter[tuple[bool, bool]]) -> bool:
     return closed > tags[True, True] + tags[True, False] and closed >= _STRAY * tags.total()
 
 
-def _response(row: Row) -> str:
-    name = next((name for name in _RESPONSE if name in row.fields), None)
-    if name is None:
+def _response(row: Row, name: str | None) -> str:
+    if name is None or name not in row.fields:
         raise SurefootError(f"{row.where}: there is no 'response'.")
     if isinstance(value := row.fields[name], list | dict):
         raise SurefootError(f"{row.where}: '{name}' must be text, not a {type(value).__name__}.")

@@ -12,6 +12,7 @@ from surefoot.engines.stream import GeneratorStream, Stream
 from surefoot.errors import SurefootError
 from surefoot.text.formats import format_of_prompt
 
+Tools = Sequence[dict[str, Any]]
 Body = dict[str, Any]
 Ids = Sequence[int]
 
@@ -120,14 +121,15 @@ class Engine(ABC):
     window_advice = "Start the engine with a larger context."
     cache_advice = "Check that its prompt cache is on. Models with sliding-window or recurrent layers may not have one."
 
-    async def render(self, messages: Messages) -> str:
+    async def render(self, messages: Messages, tools: Tools = ()) -> str:
         """Apply the model's chat template, up to the start of the assistant's turn, with thinking on."""
-        prompt = await self._render(messages, {})
-        format = format_of_prompt(prompt)
-        return await self._render(messages, dict.fromkeys(format.switches, True)) if format.off_by_default else prompt
+        prompt = await self._render(messages, {}, tools)
+        if (format := format_of_prompt(prompt)).off_by_default:
+            return await self._render(messages, dict.fromkeys(format.switches, True), tools)
+        return prompt
 
     @abstractmethod
-    async def _render(self, messages: Messages, switches: Body) -> str: ...
+    async def _render(self, messages: Messages, switches: Body, tools: Tools) -> str: ...
 
     async def tokenize(self, text: str, request: EngineRequest | None = None, start: bool = False) -> Ids | None:
         """None if the engine can't, and then it can't ban tokens either. `start` is for a prompt, which gets a BOS."""

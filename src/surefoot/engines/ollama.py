@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from surefoot.control.legs import Leg, Prompt
 from surefoot.control.request import Messages
-from surefoot.engines.base import Body, Call, EngineRequest, Sampling, ServerRules
+from surefoot.engines.base import Body, Call, EngineRequest, Sampling, ServerRules, Tools
 from surefoot.engines.server import ServerEngine
 
 # All that its OpenAI-style route makes of a request's sampling, with what it puts in for the missing.
@@ -55,8 +55,9 @@ class Ollama(ServerEngine):
             found = re.search(r"^num_predict +([1-9]\d*) *$", shown.get("parameters") or "", re.MULTILINE)
         return ServerRules(int(found[1]) if found else None)
 
-    async def _render(self, messages: Messages, switches: Body) -> str:
+    async def _render(self, messages: Messages, switches: Body, tools: Tools) -> str:
         body = {"model": self.model, "messages": list(messages), "truncate": False}
+        body |= {"tools": list(tools)} if tools else {}
         request = EngineRequest(route="ollama", path="/api/chat", body=body | ({"think": True} if switches else {}))
         return (await self._render_chat(request)).text
 

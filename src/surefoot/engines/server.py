@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from surefoot.control.legs import Delta, Leg, Prompt
 from surefoot.control.request import Messages
-from surefoot.engines.base import Body, Call, Engine, EngineRequest, Sampling, ServerRules
+from surefoot.engines.base import Body, Call, Engine, EngineRequest, Sampling, ServerRules, Tools
 from surefoot.engines.http import Exchange, Headers, Http
 from surefoot.engines.stream import HttpStream
 from surefoot.errors import RefusedError
@@ -65,9 +65,10 @@ class ServerEngine(Engine):
     async def close(self) -> None:
         await self.http.close()
 
-    async def _render(self, messages: Messages, switches: Body) -> str:
+    async def _render(self, messages: Messages, switches: Body, tools: Tools) -> str:
         body: Body = {"model": self.card.name, "messages": list(messages)}
         body |= {"chat_template_kwargs": switches} if switches else {}
+        body |= {"tools": list(tools)} if tools else {}
         return (await self._render_chat(EngineRequest(body=body))).text
 
     async def prompt_of(self, request: EngineRequest) -> Prompt:

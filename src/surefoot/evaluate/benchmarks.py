@@ -1,6 +1,7 @@
 """The named sets of problems, and the user's own."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from surefoot.errors import SurefootError, masked_url
+from surefoot.evaluate import packaged
 from surefoot.records.problems import read_problems
 from surefoot.records.runs import Problem
 from surefoot.records.tables import plain_name
@@ -22,13 +24,17 @@ class HubDataset(NamedTuple):
     samples: int = 1
 
 
-NAMED = {
+NAMED: dict[str, HubDataset | packaged.Wheel] = {
     "aime24": HubDataset("HuggingFaceH4/aime_2024", "default", "train", 16),
     "aime25": HubDataset("MathArena/aime_2025", "default", "train", 16),
     "amc23": HubDataset("math-ai/amc23", "default", "test", 4),
     "math500": HubDataset("HuggingFaceH4/MATH-500", "default", "test"),
     "olympiadbench": HubDataset("math-ai/olympiadbench", "default", "test"),
     "gsm8k": HubDataset("openai/gsm8k", "main", "test"),
+    "gpqa": HubDataset("Idavidrein/gpqa", "gpqa_diamond", "train"),
+    "mmlu-pro": HubDataset("TIGER-Lab/MMLU-Pro", "default", "test"),
+    "bfcl": packaged.BFCL,
+    "humaneval": packaged.HUMANEVAL,
 }
 TRAINING = {"deepscaler": HubDataset("agentica-org/DeepScaleR-Preview-Dataset", "default", "train")}
 """To collect experience on."""
@@ -47,16 +53,29 @@ class BenchmarkSubset:
     problems: list[Problem]
     samples: int
 
+    def describe(self) -> str:
+        tasks = Counter(each.task + " with no reference" * (not each.has_reference) for each in self.problems)
+        listed = ", ".join(f"{task} ({count:,})" for task, count in tasks.items())
+        return f"{self.name}: the task is {listed}."
+
 
 def load(
-    spelled: Iterable[str], folder: Path | None, limit: int | None, samples: int | None, notify: Callable[[str], None]
+    spelled: Iterable[str],
+    folder: Path | None,
+    limit: int | None,
+    samples: int | None,
+    notify: Callable[[str], None],
+    task: str | None = None,
+    own: bool = False,
 ) -> list[BenchmarkSubset]:
     chosen: dict[str, BenchmarkSubset] = {}
     for given in (name for each in spelled for name in _expand(each)):
         name, path = locate(given, folder, notify, NAMED)
         usual = 1 if Path(given).expanduser() == path else NAMED[name].samples
         digest, problems, size = blake2b(digest_size=8), [], 0
-        for problem in read_problems(path, name):
+        for problem in read_problems(
+            path, name, task=task or ("math" if _is_math(given, name, path) else None), own=own
+        ):
             digest.update(msgspec.json.encode(problem))
             size += 1
             if limit is None or size <= limit:
@@ -67,13 +86,22 @@ def load(
     return list(chosen.values())
 
 
+def _is_math(given: str, name: str, path: Path) -> bool:
+    return Path(given).expanduser() != path and name in list(NAMED)[:6]
+
+
 def locate(
-    given: str, folder: Path | None, notify: Callable[[str], None], named: dict[str, HubDataset]
+    given: str, folder: Path | None, notify: Callable[[str], None], named: Mapping[str, HubDataset | packaged.Wheel]
 ) -> tuple[str, Path]:
     """A set's name and its file."""
     path, name = Path(given).expanduser(), _named(given)
     if name in named and not path.is_file():
-        return name, _in_folder(folder, name, named[name].split) if folder else _from_hub(name, named[name], notify)
+        source = named[name]
+        if isinstance(source, HubDataset):
+            return name, _in_folder(folder, name, source.split) if folder else _from_hub(name, source, notify)
+        if folder and not (folder / source.file).is_file():
+            return name, _in_folder(folder, name, source.split)
+        return name, packaged.unpack(source, folder, notify)
     if "://" in given:
         raise SurefootError(f"{masked_url(given)} is a URL: download it, and give the file.")
     if path.exists() or path.suffix:
@@ -87,7 +115,13 @@ def _expand(spelled: str) -> list[str]:
 
 
 def _named(spelled: str) -> str:
-    return plain_name(spelled).replace("aime20", "aime").replace("amc20", "amc")
+    return (
+        plain_name(spelled)
+        .replace("aime20", "aime")
+        .replace("amc20", "amc")
+        .replace("mmlupro", "mmlu-pro")
+        .replace("gpqadiamond", "gpqa")
+    )
 
 
 def _in_folder(folder: Path, name: str, split: str) -> Path:

@@ -1,6 +1,7 @@
 """One `surefoot eval`: check the settings against the folder and the engines, then do whatever is missing."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -14,15 +15,17 @@ from surefoot.evaluate.benchmarks import BenchmarkSubset
 from surefoot.evaluate.leg_cache import LegCache
 from surefoot.evaluate.methods import Method, nowait_tokens
 from surefoot.evaluate.rollout import INSTRUCTION, Sample, Setup, roll_out
+from surefoot.evaluate.seen import seen_notes
 from surefoot.evaluate.store import RunStore, open_store
 from surefoot.experience.estimators import Vote
 from surefoot.experience.holdout import Holdout
 from surefoot.grading.grader import Grader
+from surefoot.grading.own import OwnGrader
 from surefoot.jobs import replicas
 from surefoot.jobs.progress import Progress
 from surefoot.jobs.schedule import Job, Permits, Schedule
 from surefoot.presets import POOL, FilePath, Steering
-from surefoot.records.runs import BASE
+from surefoot.records.runs import BASE, Problem
 from surefoot.run.tasks import together
 
 CAP, EMBEDDED_CAP = 32768, 8192
@@ -46,6 +49,8 @@ class EvalSettings:
     system: str | None = None
     fork: bool = True
     concurrency: int | None = None
+    run_code: bool = False
+    grader: OwnGrader | None = None
 
 
 async def evaluate(plan: EvalSettings, progress: Progress) -> int:
@@ -55,10 +60,13 @@ async def evaluate(plan: EvalSettings, progress: Progress) -> int:
         for each in plan.methods
     }
     async with AsyncExitStack() as stack:
-        grader = stack.enter_context(Grader(_GRADERS))
+        grader = stack.enter_context(Grader(_GRADERS, run_code=plan.run_code, own=plan.grader))
+        problems = [problem for each in plan.benchmarks for problem in each.problems]
+        for problem in problems:
+            grader.admit(problem)
         store = stack.enter_context(open_store(plan.out))
         cap = plan.max_tokens or (store.manifest.settings["max_tokens"] if store.manifest else None)
-        longest = max(len(problem.problem.encode()) for each in plan.benchmarks for problem in each.problems)
+        longest = max(map(_size, problems))
         window, slots = (cap or EMBEDDED_CAP) + replicas.PROMPT_ROOM + longest // 2, plan.concurrency or EMBEDDED_SLOTS
         urls = await replicas.open_engines(stack, plan.engines, plan.model, window, slots, progress.say)
         engines = list(urls)
@@ -74,6 +82,8 @@ async def evaluate(plan: EvalSettings, progress: Progress) -> int:
                 setup = replace(setup, banned=await nowait_tokens(engines[0]))
             elif method.kind.startswith("deer"):
                 await replicas.require_logprobs(engines[0], method.kind)
+        if with_tools := next((problem for problem in problems if problem.tools), None):
+            await _require_tools(engines[0], setup, with_tools)
         pool = digest_of(plan.pool or POOL)
         methods = {method.name: method.describe(setup.sampling.max_tokens, pool) for method in plan.methods}
         settings = await _settings(plan, setup, engines)
@@ -83,6 +93,19 @@ async def evaluate(plan: EvalSettings, progress: Progress) -> int:
             await replicas.check(engine, urls[engine], plan.model, settings["template"])
 
         return await _Evaluation(plan, setup, store, steerings, progress).run(engines, check)
+
+
+def _size(problem: Problem) -> int:
+    """In bytes, roughly."""
+    more = [each for each in (problem.messages, problem.tools, problem.schema) if each]
+    return len(problem.problem.encode()) + sum(len(json.dumps(each)) for each in more)
+
+
+async def _require_tools(engine: Engine, setup: Setup, problem: Problem) -> None:
+    messages = setup.messages(problem)
+    prompt = await engine.render(messages, problem.tools)
+    if prompt == await engine.render(messages):
+        raise SurefootError(f"The chat template of {engine.model} leaves out tools, so the model could call none.")
 
 
 def cap_for(engines: Sequence[Engine]) -> int:
@@ -106,6 +129,7 @@ async def _settings(plan: EvalSettings, setup: Setup, engines: Sequence[Engine])
         "fork": plan.fork,
         "pool": plan.pool and digest_of(plan.pool),
         "detector": plan.detector and digest_of(plan.detector),
+        **({"grader": f"{plan.grader.name} {plan.grader.digest}"} if plan.grader else {}),
     }
 
 
@@ -128,7 +152,7 @@ def _notes(plan: EvalSettings) -> list[str]:
             notes.append(f"`{method.name}` ran at τ = {given['tau']:g}, not at its own {method.preset.tau:g}.")
     if kinds & {"ftm", "ftm-selective"}:
         notes.append("`ftm` has surefoot's detector, and a question to the model, in place of its two trained models.")
-    return notes
+    return notes + ([] if plan.detector else seen_notes(plan.benchmarks))
 
 
 class _Evaluation:
@@ -194,7 +218,7 @@ class _Evaluation:
                 self._progress.done += 1
 
         async with engine.slot() as slot:
-            prompt = await engine.render(self._setup.messages(problem.problem))
+            prompt = await engine.render(self._setup.messages(problem), problem.tools)
             cache = LegCache(path, engine, slot, prompt, permits.stream, self._progress.count)
             try:
                 async with together() as group:

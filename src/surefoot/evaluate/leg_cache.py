@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from surefoot.control.legs import Delta
 from surefoot.control.request import Messages
-from surefoot.engines.base import Body, Engine, EngineRequest, Ids, Sampling
+from surefoot.engines.base import Body, Engine, EngineRequest, Ids, Sampling, Tools
 from surefoot.records import atomic, journal
 
 SAVE_SECONDS = 2.0
@@ -40,6 +40,8 @@ class Stretch(Struct, omit_defaults=True):
     logprobs: list[tuple[float, ...]] = []
     read: Read = (None, None)
     reopened: dict[int, Read] = {}
+    start: int | None = None
+    """How many pieces come before it, which shows whether a line is missing. The first release left it out."""
 
 
 @dataclass
@@ -72,6 +74,7 @@ class StoredLeg:
             *(self.key, "".join(texts), list(map(len, texts)), self.tokens[start:], self.ms[start:]),
             *(self.finish, self.logprobs[start:], self.read),
             {each: read for each, read in self.reopened.items() if each >= last},
+            start,
         )
 
 
@@ -92,8 +95,12 @@ class LegCache:
         self._places: dict[str, tuple[StoredLeg, int]] = {}  # where legs start, and where a reader has left one
         self._growing: dict[str, StoredLeg] = {}
         self._saved_at = time.monotonic()
+        broken = False
         for _, stretch in journal.read(path, Stretch, repair=True):
             leg, at = self.find(stretch.leg)[0], 0
+            if stretch.start not in (None, len(leg.texts)) or sum(stretch.sizes) != len(stretch.text):
+                broken = True  # the leg is made again from where it breaks off
+                continue
             for size in stretch.sizes:
                 leg.texts.append(stretch.text[at : at + size])
                 at += size
@@ -102,6 +109,8 @@ class LegCache:
             leg.logprobs += stretch.logprobs
             leg.reopened |= stretch.reopened
             leg.finish, leg.read, leg.saved = stretch.finish, stretch.read, len(leg.texts)
+        if broken:
+            self.compact()
 
     def find(self, key: str) -> tuple[StoredLeg, int]:
         return self._places.get(key) or self._places.setdefault(key, (StoredLeg(key), 0))
@@ -173,7 +182,7 @@ class CachedEngine(Engine):
         self._borrowed = False
         self.last = StoredLeg("")
 
-    async def _render(self, messages: Messages, switches: Body) -> str:
+    async def _render(self, messages: Messages, switches: Body, tools: Tools) -> str:
         return self._cache.prompt
 
     async def tokenize(self, text: str, request: EngineRequest | None = None, start: bool = False) -> Ids | None:

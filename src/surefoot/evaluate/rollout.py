@@ -14,11 +14,13 @@ from surefoot.errors import TruncatedError
 from surefoot.evaluate.leg_cache import CachedEngine, LegCache
 from surefoot.evaluate.methods import Method
 from surefoot.grading.grader import Grader
+from surefoot.grading.tasks import INSTRUCTION as INSTRUCTION
+from surefoot.grading.tasks import TASKS
 from surefoot.presets import Steering
-from surefoot.records.runs import Mark, Problem, Rollout, Tokens
+from surefoot.records.problems import followed_by
+from surefoot.records.runs import BASE, Mark, Problem, Rollout, Tokens
 from surefoot.run.reply import Run
 
-INSTRUCTION = "Put the final answer in \\boxed{}."
 NEIGHBOURS = 5
 """How many of a recheck's nearest are kept in its record."""
 
@@ -35,8 +37,15 @@ class Setup:
     banned: tuple[int, ...] = ()
     """NoWait's tokens."""
 
-    def messages(self, problem: str) -> Messages:
-        return messages_for(problem, self.instruction, self.system)
+    def messages(self, problem: Problem) -> Messages:
+        """The usual instruction stands for each task's own."""
+        task = TASKS[problem.task]
+        instruction = task.instruction if self.instruction == INSTRUCTION else self.instruction
+        added = "\n\n".join(filter(None, [task.material(problem), instruction]))
+        if not problem.messages:
+            return messages_for(problem.problem, added, self.system)
+        lead = self.system and problem.messages[0]["role"] != "system"
+        return [{"role": "system", "content": self.system}] * bool(lead) + [*followed_by(problem.messages, added)]
 
 
 def messages_for(problem: str, instruction: str, system: str | None) -> Messages:
@@ -59,11 +68,28 @@ class Sample:
 
 
 async def roll_out(setup: Setup, sample: Sample, method: Method, cache: LegCache) -> Rollout:
-    problem, seed = sample.problem, seed_for(setup.sampling.seed, sample.problem, sample.number)
+    rollout = await _generate(setup, sample, method, cache)
+    if rollout.verdict == "no_reference":
+        other = await _generate(setup, sample, Method.parse(BASE), cache, apart=method.name == BASE)
+        base, compared = (rollout, other) if method.name == BASE else (other, rollout)
+        if base.given:
+            same = TASKS[sample.problem.task].same
+            rollout.same_as_base = bool(compared.given) and (
+                compared.given == base.given or await asyncio.to_thread(same, compared.given, base.given, setup.grader)
+            )
+    return rollout
+
+
+async def _generate(setup: Setup, sample: Sample, method: Method, cache: LegCache, apart: bool = False) -> Rollout:
+    """`apart` draws it with a seed and legs that no method has."""
+    problem = sample.problem
+    seed = seed_for(setup.sampling.seed, problem, -1 - sample.number if apart else sample.number)
     sampling = replace(setup.sampling, seed=seed, banned=setup.banned if method.kind == "nowait" else ())
     policy = method.policy(sample.steering, sampling.max_tokens, seed, setup.grader.same)
-    parts = sample.steering.parts(Request.of(setup.messages(problem.problem), prompt=cache.prompt))
-    engine = CachedEngine(cache, "" if setup.fork else method.name)
+    parts = sample.steering.parts(
+        Request.of(setup.messages(problem), prompt=cache.prompt, tools=problem.tools, schema=problem.schema)
+    )
+    engine = CachedEngine(cache, "another base" if apart else "" if setup.fork else method.name)
     run = Run(engine, sampling, strict=True)
     try:
         reply = await run.finish(cache.prompt, parts._replace(policy=policy))
@@ -72,7 +98,9 @@ async def roll_out(setup: Setup, sample: Sample, method: Method, cache: LegCache
         raise
     await engine.close()
     assert reply.finish != "interrupted"
-    grade = await asyncio.wrap_future(setup.grader.grade(reply.answer, problem.answer, reply.finish == "stop"))
+    grade = await asyncio.wrap_future(
+        setup.grader.grade_problem(problem, reply.answer, reply.finish == "stop", reply.text)
+    )
     outcomes, ledger = {id(outcome.decision): outcome.status for outcome in reply.outcomes}, reply.tokens
     thinking, trials = (
         run.generation.thinking + ledger.discarded + ledger.probe,
@@ -99,6 +127,7 @@ async def roll_out(setup: Setup, sample: Sample, method: Method, cache: LegCache
         probes=probes,
         injected=_injected(run.released),
         text=reply.text,
+        task=problem.task,
     )
 
 

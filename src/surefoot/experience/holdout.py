@@ -9,7 +9,7 @@ from surefoot.experience.fitting.fits import Fits
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.experience.units import PRINT_BITS, fingerprint
 
-_ALIKE = 0.53  # the share of two fingerprints that must agree: a half, and of the rest what does so by chance
+ALIKE = 0.53  # the share of two fingerprints that must agree: a half, and of the rest what does so by chance
 _FOLDS = 5
 
 
@@ -28,7 +28,7 @@ class Holdout:
     def without(self, problem: str, refit: bool) -> tuple[Pool, int]:
         """The pool, and how many units are left out of it."""
         groups = np.flatnonzero(
-            (((self._prints ^ fingerprint(problem)) & PRINT_BITS == 0).mean(axis=1) >= _ALIKE) & self._named
+            (((self._prints ^ fingerprint(problem)) & PRINT_BITS == 0).mean(axis=1) >= ALIKE) & self._named
         )
         if not len(groups):
             return self._pool, 0

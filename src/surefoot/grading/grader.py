@@ -1,6 +1,7 @@
 """Grade in worker processes, so that an answer that hangs the grader costs one timeout and nothing more."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -10,12 +11,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.errors import SurefootError, require_extra
-from surefoot.records.runs import Verdict
+from surefoot.grading import words
+from surefoot.grading.own import OwnGrader
+from surefoot.grading.tasks import TASKS
+from surefoot.records.runs import Problem, Verdict
 from surefoot.text.boxes import last_box
 
 SECONDS = 10.0
 _START_SECONDS = 300.0
 _TAIL = 2000  # characters of an answer with no box in which one is looked for
+_VERBATIM = ("tools", "json", "code")  # in which a tag may be data
+_LETTER = re.compile(r"\(?([A-J])\)?")
+_WORDS = re.compile(r"(?![xyz]+$|[abc]{2}$|abc$|[mn]+$|[pq]+$|pi$)[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")  # xy is a product
 
 
 class Grade(NamedTuple):
@@ -25,6 +32,7 @@ class Grade(NamedTuple):
 
 class _Worker:
     def __init__(self) -> None:
+        self.overdue = False
         self.process = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
             stdin=subprocess.PIPE,
@@ -36,7 +44,7 @@ class _Worker:
     def ask(self, task: list[Any] | None, seconds: float) -> Any:
         """None if it died, or was killed for taking too long."""
         assert self.process.stdin and self.process.stdout
-        timer = threading.Timer(seconds, self.process.kill)
+        timer = threading.Timer(seconds, self._expire)
         timer.daemon = True
         timer.start()
         try:
@@ -49,6 +57,10 @@ class _Worker:
         finally:
             timer.cancel()
 
+    def _expire(self) -> None:
+        self.overdue = True
+        self.process.kill()
+
     def stop(self) -> None:
         self.process.kill()
         with suppress(OSError):
@@ -58,9 +70,12 @@ class _Worker:
 class Grader:
     """A context manager. Its methods may be called from any thread."""
 
-    def __init__(self, workers: int = 1, seconds: float = SECONDS) -> None:
+    def __init__(
+        self, workers: int = 1, seconds: float = SECONDS, run_code: bool = False, own: OwnGrader | None = None
+    ) -> None:
         require_extra("Grading", "eval", "math_verify")
-        self._seconds = seconds
+        self.seconds, self._run_code, self._own, self._closed = seconds, run_code, own, False
+        self._turn = threading.Lock()  # a user's grader need not be safe for threads
         self._threads = ThreadPoolExecutor(workers)
         self._workers: dict[int, _Worker] = {}  # by thread
 
@@ -68,6 +83,7 @@ class Grader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in list(self._workers.values()):
             worker.process.kill()
@@ -75,11 +91,41 @@ class Grader:
         for worker in self._workers.values():
             worker.stop()
 
+    def admit(self, problem: Problem) -> None:
+        if problem.tests and not (self._run_code or self._own):
+            raise SurefootError(
+                "Grading these problems runs the model's code with your rights, and in no sandbox: give --run-code."
+            )
+
+    def grade_problem(self, problem: Problem, answer: str, complete: bool = True, raw: str = "") -> "Future[Grade]":
+        """`answer` is what follows the thinking in `raw`."""
+        if problem.task == "math" and problem.answer and not self._own:
+            return self.grade(answer, problem.answer, complete)
+        return self._threads.submit(self._by_task, problem, answer, complete, raw)
+
+    def _by_task(self, problem: Problem, answer: str, complete: bool, raw: str) -> Grade:
+        task = TASKS[problem.task]
+        given = task.read(problem, answer if problem.task in _VERBATIM else words.unwrapped(answer), complete, raw)
+        if not problem.has_reference:
+            return Grade("no_reference", given)
+        if self._own and answer.strip():
+            with self._turn:
+                return Grade("correct" if self._own.accepts(answer.strip(), problem) else "wrong", given)
+        return Grade(task.judge(problem, given, self), given) if given and not self._own else Grade("no_answer")
+
     def grade(self, answer: str, reference: str, complete: bool = True) -> "Future[Grade]":
         """Grade the last box of `answer`. With none, a value is looked for, unless the answer was cut short."""
-        box = last_box(answer)
+        box = last_box(answer := words.unwrapped(answer))
         if box == "" or (box is None and not (complete and answer.strip())):
             return _ready(Grade("no_answer"))
+        if letter := _LETTER.fullmatch(words.plain(reference)):
+            if chosen := words.letter_in(answer, complete=complete):
+                return _ready(Grade("correct" if chosen == letter[1] else "wrong", chosen))
+            if box is None:
+                return _ready(Grade("no_answer"))
+        elif _WORDS.fullmatch(words.plain(reference)) and (box is None or words.plain(box).replace(" ", "").isalpha()):
+            given = words.words_in(answer)[-_TAIL:]  # Math-Verify would take the letters for factors, in any order
+            return _ready(Grade("correct" if words.normal(given) == words.normal(reference) else "wrong", given))
         if box == reference:
             return _ready(Grade("correct", box))
         return self._threads.submit(self._judge, reference, box or answer[-_TAIL:], box is not None)
@@ -87,16 +133,18 @@ class Grader:
     def same(self, first: str, second: str) -> bool:
         return self._threads.submit(self._judge, first, second, True).result().verdict == "correct"
 
-    def _judge(self, reference: str, given: str, boxed: bool) -> Grade:
+    def _judge(self, reference: str, given: str, boxed: bool, again: bool = True) -> Grade:
         thread = threading.get_ident()
         if thread not in self._workers:
             self._workers[thread] = _Worker()
             if self._workers[thread].ask(None, _START_SECONDS) is None:
                 self._workers.pop(thread).stop()
                 raise SurefootError("Math-Verify can't be loaded: see what `python -c 'import math_verify'` says.")
-        result = self._workers[thread].ask([reference, given, boxed], self._seconds)
+        result = self._workers[thread].ask([reference, given, boxed], self.seconds)
         if result is None:
-            self._workers.pop(thread).stop()
+            (worker := self._workers.pop(thread)).stop()
+            if again and not (worker.overdue or self._closed):  # it was killed, perhaps before it was asked
+                return self._judge(reference, given, boxed, again=False)
             return Grade("grader_error", given if boxed else "")
         return Grade(*result)
 

@@ -26,6 +26,22 @@ class Problem(Struct, frozen=True, omit_defaults=True):  # a set's digest is of 
     answer: str
     """Empty if there is no reference."""
     task: str = "math"
+    options: tuple[str, ...] = ()
+    """They are in `problem` too, and `answer` is the right one's letter."""
+    messages: tuple[dict[str, Any], ...] = ()
+    """If there are any, `problem` is the last of the user's."""
+    tools: tuple[dict[str, Any], ...] = ()
+    schema: dict[str, Any] | None = None
+    tests: str = ""
+    entry_point: str = ""
+    starter: str = ""
+    """Code that the problem gives, which is run before the answer's."""
+    row: dict[str, Any] | None = None
+    """All of its columns, for a user's own grader."""
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.answer or self.tests) or self.schema is not None or self.row is not None
 
 
 class Benchmark(Struct):

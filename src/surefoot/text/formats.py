@@ -61,6 +61,15 @@ class Format:
         return before if at < 0 else mark == self.tool_marks[0]
 
 
+CALL_SYNTAX = {
+    "quote": '<|"|>',  # Gemma's, around a string
+    "arguments": "[ARGS]",  # Mistral's, after the name
+    "action": "<|START_ACTION|>",  # Command's, before a list of calls
+    "begin": "<｜tool▁call▁begin｜>",  # DeepSeek's
+    "separator": "<｜tool▁sep｜>",
+}
+"""The marks of tool calls that are no format's `tool_marks`."""
+
 TAGS = Format(  # SmolLM3, Qwen3, QwQ, DeepSeek-R1 and its distills
     name="think tags",
     opener="<think>",
@@ -120,8 +129,10 @@ FORMATS = (TAGS, HARMONY, GEMMA, MISTRAL, COMMAND)
 """The first is taken for a thought that shows no marker."""
 
 THINKING_MARKERS = tuple(marker for each in FORMATS for marker in (each.opener, *each.closers))
-SPECIAL_TOKENS = THINKING_MARKERS + tuple(
-    token for each in FORMATS for token in (*each.tool_marks, *each.wrapper, *each.tokens)
+SPECIAL_TOKENS = (
+    *THINKING_MARKERS,
+    *(token for each in FORMATS for token in (*each.tool_marks, *each.wrapper, *each.tokens)),
+    *CALL_SYNTAX.values(),
 )
 """What an engine must not strip from a completion."""
 SWITCHES = tuple(dict.fromkeys(name for each in FORMATS for name in each.switches))

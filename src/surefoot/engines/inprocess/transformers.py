@@ -13,7 +13,7 @@ import transformers
 
 from surefoot.control.legs import Delta
 from surefoot.control.request import Messages
-from surefoot.engines.base import Body, Engine, EngineRequest, Sampling
+from surefoot.engines.base import Body, Engine, EngineRequest, Sampling, Tools
 from surefoot.engines.inprocess import hub
 from surefoot.engines.inprocess.threads import run_abandonable
 from surefoot.errors import EngineError
@@ -43,8 +43,9 @@ class Transformers(Engine):
     async def start(cls, model: str, notify: hub.Notify) -> "Transformers":
         return cls(model, *await run_abandonable(lambda: _load(model, notify)))
 
-    async def _render(self, messages: Messages, switches: Body) -> str:
+    async def _render(self, messages: Messages, switches: Body, tools: Tools) -> str:
         template = self._tokenizer.apply_chat_template
+        switches = switches | ({"tools": list(tools)} if tools else {})
         return str(template(list(messages), tokenize=False, add_generation_prompt=True, **switches))
 
     async def tokenize(self, text: str, request: EngineRequest | None = None, start: bool = False) -> list[int]:

@@ -1,0 +1,26 @@
+"""The options that say how answers are graded."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from surefoot.grading.own import OwnGrader
+from surefoot.records.problems import TASKS
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def options(command: F) -> F:
+    for option in (
+        click.option("--run-code", is_flag=True, help="Run the model's code against its tests. This is no sandbox."),
+        click.option(
+            "--grader",
+            metavar="MODULE:FUNCTION",
+            callback=lambda _, __, spelled: OwnGrader(spelled) if spelled else None,
+            help="Your own grader, which is given the answer and the row, and returns True or False.",
+        ),
+        click.option("--task", type=click.Choice(TASKS), help="The kind of problem. By default the columns tell."),
+    ):
+        command = option(command)
+    return command
