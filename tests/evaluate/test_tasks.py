@@ -138,6 +138,9 @@ def fenced(code):
         (CHOICE, "A is tempting. The answer is C because of scattering.", "correct"),
         (CHOICE, "Answer: C\nNo, the answer is **B**.", "wrong"),
         (CHOICE, "C. blue", "correct"),
+        (CHOICE, "So it's option C.", "correct"),
+        (CHOICE, r"\boxed{C B}", "no_answer"),
+        (TEXT | {"answer": "yes"}, "Yes, it is.", "correct"),
         (CHOICE, "The answer is C or B.", "no_answer"),
         (CHOICE, "The answer is A matter of taste.", "no_answer"),
         (CHOICE, "A. is warm\nB. is cool\nC. is cold", "no_answer"),
@@ -263,8 +266,9 @@ async def test_code_runs_only_when_asked(tmp_path):
     async with Scripted("vllm", answering(fenced("def twice(x):\n    return 2 * x"))) as server:
         command = ("eval", "--benchmark", write(tmp_path, CODE), "--engine", server.url, "--out", tmp_path / "out")
         code, _, err = await surefoot(*command)
-        assert code == 1 and "set: the task is code (1)" in err and "give --run-code" in err and not server.prompts
-        assert (await surefoot(*command, "--run-code"))[0] == 0
+        assert code == 1 and "give --run-code" in err and not server.prompts
+        code, _, err = await surefoot(*command, "--run-code")
+        assert code == 0 and "set: the task is code (1)" in err
     assert stored(tmp_path / "out")["Own/0", 0, "base"].verdict == "correct"
 
 

@@ -98,8 +98,6 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
             for name in ("model", "pool", "detector", "max_tokens", "instruction", "system", "fork", "concurrency")
         },
     )
-    for chosen in plan.benchmarks:
-        notify(chosen.describe())
     gc.set_threshold(50_000)  # every token makes objects, and looking them over for cycles is slow
     failed = resumable(evaluate(plan, Progress()))
     summary = Summary.of(out)

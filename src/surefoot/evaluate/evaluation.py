@@ -88,6 +88,8 @@ async def evaluate(plan: EvalSettings, progress: Progress) -> int:
         methods = {method.name: method.describe(setup.sampling.max_tokens, pool) for method in plan.methods}
         settings = await _settings(plan, setup, engines)
         store.admit(settings, methods, plan.benchmarks, _notes(plan))
+        for chosen in plan.benchmarks:
+            progress.say(chosen.describe())
 
         async def check(engine: Engine) -> None:
             await replicas.check(engine, urls[engine], plan.model, settings["template"])

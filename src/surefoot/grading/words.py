@@ -15,9 +15,11 @@ _LEAD = re.compile(
 _LETTER = re.compile(
     r"(?i:(?:option|choice|letter)\s+)?[(\[]?([A-Z]|[a-z](?=[).]?\Z|\)))(?![\w'’/=^+-])[)\]]?(.*)", re.S
 )
-_ANOTHER = re.compile(r"\s*(?:,|or|and|/|&)\s*\(?[A-Z]\b(?! [a-z])")
+_ANOTHER = re.compile(r"\s*(?:,|or|and|/|&)?\s*\(?[A-Z]\b(?! [a-z])")
 _NEGATED = re.compile(r"\s+(?:is not|isn't|is wrong|is incorrect)")
 _VERDICT = re.compile(r"\b(?:[Oo]ption|[Cc]hoice) \(?([A-Z])\)? is (?:the )?(?:correct|right|best)")
+_CLOSING = re.compile(r"\b(?:[Ii]t is|[Ii]t's|choose|pick|go with) (?:option |choice )?\(?([A-Z])\)?\.?\Z")
+_YES_OR_NO = re.compile(r"(?i)(?:yes|no|true|false)(?=[,.!] )")
 _TAG = r"[<\[◁][|/\w:▁]{0,12}(?:think|thought|reason|scratchpad)[|\w▁]{0,12}[>\]▷]"
 _FOREIGN, _ANY_TAG = re.compile(rf"\s*(?!.\|?(?:/|end)){_TAG}", re.IGNORECASE), re.compile(_TAG, re.IGNORECASE)
 _WRAPPED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
@@ -57,7 +59,8 @@ def words_in(answer: str, complete: bool = True) -> str:
     """The box, or else the last stated answer, or else all of it."""
     if (box := last_box(answer)) is not None:
         return plain(box)
-    return next(iter(stated(answer, complete)), plain(answer) * complete)
+    text = next(iter(stated(answer, complete)), plain(answer) * complete)
+    return lead[0] if (lead := _YES_OR_NO.match(text)) and not text[lead.end() + 2].isdigit() else text
 
 
 def letter_in(answer: str, options: Sequence[str] = (), complete: bool = True) -> str:
@@ -65,7 +68,8 @@ def letter_in(answer: str, options: Sequence[str] = (), complete: bool = True) -
     letters, texts = ascii_uppercase[: len(options) or 10], [normal(each) for each in options]
     lines = [plain(line) for line in answer.splitlines() if plain(line)] * complete
     listing = sum(bool(re.match(r"\(?[A-Z][.):]", line)) for line in lines) > 1
-    said = [(text, True) for text in stated(answer, complete) + _VERDICT.findall(plain(answer) * complete)[-1:]]
+    whole = plain(answer) * complete
+    said = [(text, True) for text in stated(answer, complete) + _VERDICT.findall(whole)[-1:] + _CLOSING.findall(whole)]
     for text, declared in said + [(line, False) for line in (lines[-1:] + lines[:1]) * (not listing)]:
         mark = _LETTER.match(text)
         if mark and mark[1].upper() in letters and not mark[2].strip(". "):
