@@ -68,7 +68,7 @@ class ChoiceTask(BaseTask):
 
 
 class TextTask(BaseTask):
-    instruction = 'End with a line of the form "Answer: ...", in as few words as will do.'
+    instruction = INSTRUCTION
 
     def read(self, problem: Problem, answer: str, complete: bool = True, raw: str = "") -> str:
         return words.words_in(answer, complete)
