@@ -6,7 +6,7 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -17,6 +17,7 @@ from surefoot.errors import SurefootError
 MAX_LINE = 16 << 20
 MAX_WHOLE = 256 << 20
 """Characters in a file that must be read whole: a JSON array, or plain text."""
+_MAX_BLANK = 1_000_000  # lines in a row
 _GAP = re.compile(r"[\s,]*")
 ESCAPED = re.compile("[\udc80-\udcff]")
 NOT_UTF8 = "the text is not UTF-8, so save the file as UTF-8"
@@ -36,6 +37,23 @@ def fail(error: SurefootError) -> NoReturn:
     raise error
 
 
+def named(pairs: Iterable[tuple[str, Any]], plain: Callable[[str], str]) -> dict[str, Any]:
+    """Fields by their `plain` names. A name that is there twice is refused, unless its values are the same."""
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        first = fields.setdefault(key := plain(name), value)
+        if key and first is not value and first != value:
+            raise SurefootError(f"{name.strip()[:40]!r} is there twice with different values, so remove or rename one")
+    return fields
+
+
+def _object(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    return fields if len(fields := dict(pairs)) == len(pairs) else named(pairs, str)
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
+
+
 def read_rows(path: Path, on_error: OnError = fail, plain: str | None = None) -> Iterator[Row]:
     """Yield the objects in `path` ("-" is standard input). A broken line goes to `on_error`, and reading goes on.
 
@@ -53,7 +71,19 @@ def read_rows(path: Path, on_error: OnError = fail, plain: str | None = None) ->
         elif plain and start and not named_json and not re.search(r'^\s*\{\s*"', start, re.MULTILINE):
             yield Row(name, 1, {plain: _valid(_read_rest(head, file, name), name)})
         else:
-            yield from _lines(chain(head, iter(lambda: file.readline(MAX_LINE + 1), "")), name, on_error)
+            yield from _lines(lines_of(file, name, head), name, on_error)
+
+
+def lines_of(file: TextIO, name: str, head: Iterable[str] = ()) -> Iterator[str]:
+    """The lines in `head`, and then the file's. A small gzip may hold an endless line, or endless blank ones."""
+    blank = size = 0
+    for number, line in enumerate(chain(head, iter(lambda: file.readline(MAX_LINE + 1), "")), 1):
+        if len(line) > MAX_LINE:
+            raise SurefootError(f"{name}, line {number}: the line is over {MAX_LINE >> 20} MB, which is the limit.")
+        blank, size = (blank + 1, size + len(line)) if line.isspace() else (0, 0)
+        if blank > _MAX_BLANK or size > MAX_LINE:
+            raise SurefootError(f"{name}, line {number - blank + 1}: the blank space from here on is over the limit.")
+        yield line
 
 
 def read_stdin(most: int) -> str:
@@ -90,29 +120,29 @@ def open_text(path: Path, name: str) -> Iterator[TextIO]:
 def _read_head(file: TextIO) -> list[str]:
     """Up to the third line that isn't blank: enough to tell the file's shape."""
     head: list[str] = []
-    filled = 0
-    while filled < 3 and len(head) < 10_000 and (line := file.readline(MAX_LINE + 1)):
+    filled = size = 0
+    while filled < 3 and len(head) < 10_000 and size <= MAX_LINE and (line := file.readline(MAX_LINE + 1)):
         head.append(line)
-        filled += not line.isspace()
+        filled, size = filled + (not line.isspace()), size + len(line)
     return head
 
 
 def _read_rest(head: list[str], file: TextIO, name: str) -> str:
-    text = "".join(head) + file.read(MAX_WHOLE)
-    if len(text) > MAX_WHOLE:
-        raise SurefootError(f"{name} is over {MAX_WHOLE >> 20} MB: save it as JSON Lines, which may be any size.")
-    return text
+    parts, size = [], 0
+    for part in chain(head, iter(lambda: file.read(1 << 20), "")):
+        if (size := size + len(part)) > MAX_WHOLE:
+            raise SurefootError(f"{name} is over {MAX_WHOLE >> 20} MB: save it as JSON Lines, which may be any size.")
+        parts.append(part)
+    return "".join(parts)
 
 
 def _lines(lines: Iterator[str], name: str, on_error: OnError) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         where = f"{name}, line {number}"
-        if len(line) > MAX_LINE:
-            raise SurefootError(f"{where}: the line is over {MAX_LINE >> 20} MB, which is the limit.")
         if line := line.strip().lstrip("\ufeff").removesuffix(","):  # joined files keep their BOMs
             try:
-                value = json.loads(line, strict=False)
-            except (ValueError, RecursionError) as error:
+                value = _DECODER.decode(line)
+            except (ValueError, RecursionError, SurefootError) as error:
                 on_error(SurefootError(f"{where}: {_not_json(error)}."))
             else:
                 yield from _row(value, line, where, number, on_error)
@@ -120,7 +150,6 @@ def _lines(lines: Iterator[str], name: str, on_error: OnError) -> Iterator[Row]:
 
 def _document(text: str, name: str, on_error: OnError) -> Iterator[Row]:
     """An array, or objects spread over several lines. Nothing after a fault can be trusted, so one ends it."""
-    decoder = json.JSONDecoder(strict=False)
     at = len(text) - len(text.lstrip())
     array = text[at] == "["
     at, counted, line, number = at + array, 0, 1, 0
@@ -130,8 +159,8 @@ def _document(text: str, name: str, on_error: OnError) -> Iterator[Row]:
             at, array = start + 1, False
             continue
         try:
-            value, at = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
+            value, at = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError, SurefootError) as error:
             raise SurefootError(f"{name}, line {getattr(error, 'lineno', line)}: {_not_json(error)}.") from error
         yield from _row(value, text[start:at], f"{name}, line {line}", number, on_error)
     if array:
@@ -144,10 +173,24 @@ def _row(value: Any, source: str, where: str, number: int, on_error: OnError) ->
     elif not isinstance(value, dict):
         on_error(SurefootError(f'{where}: expected a JSON object, such as {{"thinking": "..."}}.'))
     else:
-        yield Row(where, number, {key.strip().lower(): item for key, item in value.items()})
+        yield from row_of(where, number, value.items(), lambda name: name.strip().lower(), on_error)
+
+
+def row_of(
+    where: str, number: int, pairs: Iterable[tuple[str, Any]], plain: Callable[[str], str], on_error: OnError
+) -> Iterator[Row]:
+    """The row, or nothing if it is ambiguous."""
+    try:
+        fields = named(pairs, plain)
+    except SurefootError as error:
+        on_error(SurefootError(f"{where}: {error}."))
+    else:
+        yield Row(where, number, fields)
 
 
 def _not_json(error: Exception) -> str:
+    if isinstance(error, SurefootError):
+        return str(error)
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error.msg.removesuffix(' at').lower()} at column {error.colno})"
     return "the JSON is nested too deeply, or holds too long a number"

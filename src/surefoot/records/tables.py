@@ -2,13 +2,25 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError, require_extra
-from surefoot.records.rows import ESCAPED, MAX_LINE, NOT_UTF8, OnError, Row, fail, open_text, read_rows
+from surefoot.records.rows import (
+    ESCAPED,
+    MAX_LINE,
+    NOT_UTF8,
+    OnError,
+    Row,
+    fail,
+    lines_of,
+    open_text,
+    read_rows,
+    row_of,
+)
 
 _TITLE_LINES = 20
 _DECIMAL_COMMA = re.compile(r"-?[0-9][0-9.\s]*,[0-9]+")
@@ -33,50 +45,103 @@ def read_table(path: Path, wanted: tuple[str, ...], on_error: OnError = fail) ->
     else:
         rows = read_rows(path, on_error)
     for row in rows:
-        fields = {plain_name(name): value for name, value in row.fields.items()}
-        lists = [value for value in fields.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        if len(lists) == 1 and not fields.keys() & set(wanted):  # {"data": [...]}
+        lists = [each for each in row.fields.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+        if len(lists) == 1 and set(wanted).isdisjoint(map(plain_name, row.fields)):  # {"data": [...]}
             for number, item in enumerate(lists[0], 1):
-                named = {plain_name(name): value for name, value in item.items()} if isinstance(item, dict) else {}
-                yield Row(f"{row.where}, item {number}", number, named)
+                yield from _plain(
+                    f"{row.where}, item {number}", number, item if isinstance(item, dict) else {}, on_error
+                )
         else:
-            yield row._replace(fields=fields)
+            yield from _plain(*row, on_error)
+
+
+def _plain(where: str, number: int, fields: dict[str, Any], on_error: OnError) -> Iterator[Row]:
+    """A database's own `_id` gives way to `id`."""
+    pairs = (pair for pair in fields.items() if not (pair[0].startswith("_") and pair[0].lstrip("_") in fields))
+    return row_of(where, number, pairs, plain_name, on_error)
 
 
 def _csv(path: Path, wanted: tuple[str, ...], on_error: OnError) -> Iterator[Row]:
-    csv.field_size_limit(MAX_LINE)
     with open_text(path, str(path)) as file:
-        lines = iter(lambda: file.readline(MAX_LINE), "")
-        head = list(islice(lines, _TITLE_LINES))
-        skipped, delimiter = _find_header(head, wanted, path)
-        reader = csv.reader(chain(head[skipped:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
-        line, number = skipped + 1, 0
-        try:
-            header = next(reader)
-            line = skipped + reader.line_num + 1
-            for cells in reader:
-                where, line = f"{path}, line {line}", skipped + reader.line_num + 1
-                if not any(map(str.strip, cells)) or cells == header:
-                    continue
-                number += 1
-                if any(map(ESCAPED.search, cells)):
-                    on_error(SurefootError(f"{where}: {NOT_UTF8}."))
-                elif any(map(str.strip, cells[len(header) :])):
-                    on_error(SurefootError(f"{where}: more cells than the header has, so quote any {delimiter!r}."))
-                else:
-                    if delimiter == ";":
-                        cells = [Ambiguous(cell) if _DECIMAL_COMMA.fullmatch(cell.strip()) else cell for cell in cells]
-                    yield Row(where, number, dict(zip(header, cells, strict=False)))
-        except csv.Error as error:
-            raise SurefootError(f"{path}, line {line}: not valid CSV ({error}).") from error
+        lines = lines_of(file, str(path))
+        line, first, delimiter = _find_header(lines, wanted, path)
+        literal = delimiter == "\t" and _quotes_are_text(path, line)
+        records = _records(chain([first], lines), line, delimiter, literal, path)
+        (_, header), number = next(records), 0
+        for where, cells in records:
+            if not any(map(str.strip, cells)) or cells == header:
+                continue
+            number += 1
+            if any(map(ESCAPED.search, cells)):
+                on_error(SurefootError(f"{where}: {NOT_UTF8}."))
+            elif any(map(str.strip, cells[len(header) :])):
+                on_error(SurefootError(f"{where}: more cells than the header has, so quote any {delimiter!r}."))
+            elif delimiter == "\t" and any(map(_spans_rows, cells)):
+                cause = "a quotation mark opens what may be one cell or several rows"
+                on_error(SurefootError(f"{where}: {cause}, so save the file as CSV or JSON Lines."))
+            else:
+                if delimiter == ";":
+                    cells = [Ambiguous(cell) if _DECIMAL_COMMA.fullmatch(cell.strip()) else cell for cell in cells]
+                yield from row_of(where, number, zip(header, cells, strict=False), str.strip, on_error)
 
 
-def _find_header(head: list[str], wanted: tuple[str, ...], path: Path) -> tuple[int, str]:
-    for number, line in enumerate(head):
+def _records(
+    lines: Iterator[str], line: int, delimiter: str, literal: bool, path: Path
+) -> Iterator[tuple[str, list[str]]]:
+    """Each row's place and cells. The first of `lines` is number `line`."""
+    first, size = line, 0
+
+    def limited() -> Iterator[str]:
+        nonlocal size
+        for text in lines:
+            if (size := size + len(text)) > MAX_LINE:
+                raise SurefootError(f"{path}, line {line}: the row is over {MAX_LINE >> 20} MB, which is the limit.")
+            yield text
+
+    csv.field_size_limit(MAX_LINE)
+    quote = None if literal else '"'
+    reader = csv.reader(limited(), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            yield f"{path}, line {line}", cells
+            line, size = first + reader.line_num, 0
+    except csv.Error as error:
+        raise SurefootError(f"{path}, line {line}: not valid CSV ({error}).") from error
+
+
+def _quotes_are_text(path: Path, header: int) -> bool:
+    """Spreadsheets quote a TSV's cells, and most programs don't. Here every line is a row, and a quote is stray."""
+    if not path.is_file():  # a pipe can't be read twice
+        return False
+    with open_text(path, str(path)) as file:
+        tabs, stray = set(), False
+        for line in islice(lines_of(file, str(path)), header - 1, None):
+            if not line.isspace():
+                if tabs and line.startswith("\t") and stray:  # indented text in a quoted cell
+                    return False
+                tabs.add(line.count("\t"))
+                cells = (cell.strip() for cell in line.split("\t"))
+                stray = stray or any(cell[:1] == '"' and not _quoted(cell) for cell in cells)
+    return stray and len(tabs) == 1
+
+
+def _quoted(cell: str) -> bool:
+    return len(cell) > 1 and cell.endswith('"') and '"' not in cell[1:-1].replace('""', "")
+
+
+def _spans_rows(cell: str) -> bool:
+    """Whether it starts with what may be the rest of a row, or ends with what may be the start of another."""
+    lines = cell.splitlines()
+    return len(lines) > 1 and ("\t" in lines[0].lstrip() or "\t" in lines[-1].lstrip())
+
+
+def _find_header(lines: Iterator[str], wanted: tuple[str, ...], path: Path) -> tuple[int, str, str]:
+    """Its number, its text and its delimiter."""
+    for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
         for delimiter in ",;\t|":
             names = [plain_name(name) for name in line.split(delimiter)]
             if sum(map(bool, names)) > 1 and set(names) & set(wanted):
-                return number, delimiter
+                return number, line, delimiter
     other = "id" if wanted[0] == "label" else "answer"
     raise SurefootError(f"{path}, line 1: expected a header with a column '{wanted[0]}', and one for the {other}.")
 
@@ -88,6 +153,8 @@ def _parquet(path: Path) -> Iterator[Row]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
+            if twice := [name for name, count in Counter(file.schema_arrow.names).items() if count > 1]:
+                raise SurefootError(f"{path}: the column {twice[0][:40]!r} is there twice, so remove or rename one.")
             batches: Any = (batch.to_pylist() for batch in file.iter_batches(batch_size=256))
             for number, fields in enumerate(chain.from_iterable(batches), 1):
                 yield Row(f"{path}, row {number}", number, fields)
