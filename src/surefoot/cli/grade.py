@@ -89,7 +89,7 @@ def command(
     if not (verdicts or skip.count):
         raise SurefootError(f"{'Standard input' if str(file) == '-' else file} holds no responses.")
     if verdicts and not as_json:
-        counts = ", ".join(f"{verdicts[name]} {name.replace('_', ' ')}" for name in get_args(Verdict))
+        counts = ", ".join(f"{verdicts[name]} {name.replace('_', ' ')}" for name in get_args(Verdict)[:4])
         show(f"{verdicts['correct'] / verdicts.total():.1%} of {verdicts.total()} right: {counts}.", bold=True)
     ctx.exit(skip.finish())
 

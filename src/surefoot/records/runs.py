@@ -16,14 +16,16 @@ FORMAT, VERSION = "surefoot.run", 1
 BASE = "base"
 
 T = TypeVar("T")
-Verdict = Literal["correct", "wrong", "no_answer", "grader_error"]
+Verdict = Literal["correct", "wrong", "no_answer", "grader_error", "no_reference"]
 
 
-class Problem(Struct, frozen=True):
+class Problem(Struct, frozen=True, omit_defaults=True):  # a set's digest is of this encoding, so defaults stay out
     benchmark: str
     id: str
     problem: str
     answer: str
+    """Empty if there is no reference."""
+    task: str = "math"
 
 
 class Benchmark(Struct):
@@ -96,6 +98,9 @@ class Rollout(Struct, kw_only=True):
     probes: list[tuple[int, str, str]]
     injected: list[tuple[int, int]]
     text: str
+    task: str = "math"
+    same_as_base: bool | None = None
+    """Where there is no reference: whether it answers as `base` does. `base` is compared with another of its own."""
 
 
 def read_manifest(path: Path, kind: type[T], format: str, version: int) -> T:
