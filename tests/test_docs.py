@@ -67,6 +67,11 @@ def test_the_published_savings_are_those_of_the_stored_run(run, heading):
             assert f"{pair.tokens_change:+.0%} ({low} to {high})" in row
 
 
+def test_the_verdict_that_is_quoted_is_the_stored_runs():
+    quoted = " ".join(re.findall(r"(?m)^> (.*)", (ROOT / "docs" / "evaluation.md").read_text("utf-8")))
+    assert Summary.of(ROOT / "benchmarks" / "results" / "live-test").verdicts["default"] in quoted
+
+
 def test_the_published_estimates_are_those_of_the_benchmark():
     for name, arm in json.loads((ROOT / "benchmarks" / "results" / "endings.json").read_text())["arms"].items():
         low, high = (f"{100 * end:.0f}" for end in arm["saved"]["interval"])

@@ -11,10 +11,12 @@ import click
 
 from surefoot.cli.shared import outputs
 from surefoot.cli.shared.terminal import notify, show
+from surefoot.errors import SurefootError
 from surefoot.records.outputs import GeneratedFiles, marked
 from surefoot.records.runs import Folder
 from surefoot.report import tables
 from surefoot.report.page import NEEDS, as_html
+from surefoot.report.statistics import MARGIN
 from surefoot.report.summary import Summary
 
 
@@ -39,23 +41,32 @@ REPORTS = [form.file for form in _FORMS.values()]
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["text", *_FORMS], case_sensitive=False),
-    help="Print this form, and write no files. 'rollouts' is a CSV with a row for each rollout.",
+    type=click.Choice(["text", *_FORMS, "pairs"], case_sensitive=False),
+    help="Print this form, and write no files. 'rollouts' is a CSV with a row for each rollout, and 'pairs' one for "
+    "each pair of methods.",
+)
+@click.option("--against", metavar="METHOD", help="Also set every other method against this one.")
+@click.option(
+    "--margin", default=100 * MARGIN, show_default=True, metavar="POINTS", help="The loss of accuracy to rule out."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @outputs.overwrite
-def command(folder: Path, form: str | None, as_json: bool, overwrite: bool) -> None:
+def command(folder: Path, form: str | None, against: str | None, margin: float, as_json: bool, overwrite: bool) -> None:
     """Show the results of an evaluation, finished or not.
 
     It also writes report.html, with the plots and the trace viewer, and the tables as Markdown and CSV into FOLDER.
     """
+    if not 0.01 <= margin <= 50:
+        raise SurefootError(f"--margin must be from 0.01 to 50 points, not {margin:g}.")
     Folder(folder).manifest()  # so that a wrong folder is called that
     reports = None if as_json or form else reports_in(folder, overwrite)
-    summary = Summary.of(folder)
+    summary = Summary.of(folder, against, margin / 100)
     if as_json:
         click.echo(json.dumps(summary.as_json()))
     elif form == "html":
         click.echo(as_html(summary).encode())
+    elif form == "pairs":
+        show(tables.pairs_as_csv(summary), end="")
     elif form in _FORMS:
         show(_FORMS[form].make(summary), end="")
     else:
@@ -66,6 +77,8 @@ def command(folder: Path, form: str | None, as_json: bool, overwrite: bool) -> N
 
 def print_summary(summary: Summary) -> None:
     show(summary.title)
+    for name, said in summary.verdicts.items():
+        show("\n" + textwrap.fill(f"- {name}: {said}", 110, subsequent_indent="  ", break_on_hyphens=False))
     for table in tables.tables(summary):
         print_table(table)
     show("")

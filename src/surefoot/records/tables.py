@@ -114,7 +114,7 @@ def _quotes_are_text(path: Path, header: int) -> bool:
     if not path.is_file():  # a pipe can't be read twice
         return False
     with open_text(path, str(path)) as file:
-        tabs, stray = set(), False
+        tabs, stray = set[int](), False
         for line in islice(lines_of(file, str(path)), header - 1, None):
             if not line.isspace():
                 if tabs and line.startswith("\t") and stray:  # indented text in a quoted cell

@@ -1,5 +1,6 @@
 """One HTML page that needs no other file and no network."""
 
+import re
 from base64 import b64encode
 from hashlib import sha256
 from pathlib import Path
@@ -13,6 +14,7 @@ from surefoot.report.summary import Summary
 
 NEEDS = ("jinja2", "matplotlib")
 _ASSETS = Path(__file__).with_name("assets")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def render(template: Path, **values: object) -> str:
@@ -22,6 +24,8 @@ def render(template: Path, **values: object) -> str:
 
     loader = jinja2.FileSystemLoader([template.parent, _ASSETS])
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    # The page may be printed to a terminal.
+    environment.finalize = lambda it: _CONTROL.sub(lambda found: ascii(found[0])[1:-1], it) if type(it) is str else it
     environment.filters["digest"] = lambda text: b64encode(sha256(text.encode()).digest()).decode()
     return environment.get_template(template.name).render(style=(_ASSETS / "page.css").read_text("utf-8"), **values)
 
@@ -33,6 +37,7 @@ def as_html(summary: Summary) -> str:
     shown, total = traces.samples(summary)
     methods = [name for name in summary.methods if name != BASE]
     data = msgspec.json.encode({"methods": methods, "samples": list(map(msgspec.Raw, shown))}).decode()
+    data = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", data)
     return render(
         _ASSETS / "page.html",
         summary=summary,

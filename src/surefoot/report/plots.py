@@ -46,11 +46,11 @@ class _Point(NamedTuple):
 
 def trade_off(summary: Summary) -> str | None:
     """Each method stands at base plus its paired change, so that its intervals are of that change."""
-    if (base := summary.methods.get(BASE)) is None:
+    if (base := summary.methods.get(BASE)) is None or base.accuracy is None:
         return None
     points = [_Point(BASE, [base.tokens], [100 * base.accuracy])]
     for name, each in summary.methods.items():
-        if each.against_base:
+        if each.against_base and each.against_base.graded:
             accuracy, saving = _changes(summary, name)
             points.append(_Point(name, [base.tokens * (1 - share / 100) for share in saving], accuracy))
     return _plot(summary, "Accuracy against tokens", "Tokens a rollout", "Pass@1, %", points)
@@ -61,7 +61,8 @@ def tau_sweep(summary: Summary) -> list[str]:
     swept = sorted(
         (summary.manifest.methods[name]["tau"], name)
         for name, each in summary.methods.items()
-        if (name == "paper" or (name.startswith("paper:tau=") and name.count(":") == 1)) and each.against_base
+        if (name == "paper" or (name.startswith("paper:tau=") and name.count(":") == 1))
+        if each.against_base and each.against_base.graded
     )
     if len(swept) < 3:
         return []
@@ -75,7 +76,7 @@ def tau_sweep(summary: Summary) -> list[str]:
 def _changes(summary: Summary, method: str) -> tuple[list[float], list[float]]:
     """Its accuracy and its saving in percent, as coordinates."""
     base, pair = summary.methods[BASE], summary.methods[method].against_base
-    assert pair
+    assert pair and base.accuracy is not None
     accuracy = base.accuracy + np.array([pair.accuracy_change, *(pair.accuracy_interval or ())])
     tokens = np.array([pair.tokens_change, *(pair.tokens_interval or ())])
     return list(100 * accuracy.clip(0, 1)), list(-100 * tokens)
@@ -127,7 +128,7 @@ def _plot(summary: Summary, title: str, x_label: str, y_label: str, points: list
 
 def _hint(summary: Summary, method: str) -> str:
     each = summary.methods[method]
-    return f"{_printable(method)}: {each.accuracy:.1%} right, {each.tokens:,.0f} tokens, n = {each.n}"
+    return f"{_printable(method)}: {Share(each.accuracy, None).spell()} right, {each.tokens:,.0f} tokens, n = {each.n}"
 
 
 def _printable(name: str) -> str:

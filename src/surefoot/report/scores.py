@@ -39,6 +39,18 @@ class Score(NamedTuple):
     retried: bool
     warned: bool
     estimated: bool
+    task: str
+    same_as_base: bool | None
+    copy_of: tuple[str, str] | None = None
+    """The benchmark and id under which the same problem was first listed, if those are not its own."""
+
+    @property
+    def problem(self) -> tuple[str, str]:
+        return self.copy_of or (self.benchmark, self.id)
+
+    @property
+    def graded(self) -> bool:
+        return self.verdict != "no_reference"
 
     @property
     def right(self) -> bool:
@@ -49,7 +61,7 @@ class Score(NamedTuple):
         return self.benchmark, self.id, self.sample
 
 
-def score(rollout: Rollout, offset: int) -> Score:
+def score(rollout: Rollout, offset: int, copy_of: tuple[str, str] | None = None) -> Score:
     onsets = [mark for mark in rollout.marks if mark.recheck is not None]
     rechecks = [list(marks) for _, marks in groupby(onsets, lambda mark: mark.recheck)]
     follows = [
@@ -72,4 +84,7 @@ def score(rollout: Rollout, offset: int) -> Score:
         retried=rollout.retries > 0,
         warned=bool(rollout.warnings),
         estimated=tokens.estimated,
+        task=rollout.task,
+        same_as_base=rollout.same_as_base,
+        copy_of=copy_of,
     )

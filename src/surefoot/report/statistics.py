@@ -1,5 +1,6 @@
 """One method's figures, and how they differ from base on the same samples."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot.report import intervals
+from surefoot.report.intervals import DRAWS, TAIL, Interval
 from surefoot.report.scores import Score
 
-DRAWS = 10_000
-FEWEST = 10
-"""Problems, below which a bootstrap's interval for tokens would be far too narrow."""
-_TAIL = 0.025
-_FEW_CHANGED = 10  # problems
+MARGIN = 0.01
+"""The loss of accuracy that a run is asked to rule out, unless the user names another."""
 _MEANS = ("tokens", "thinking_tokens", "injected_tokens", "discarded_tokens", "probe_tokens", "seconds")
-
-Interval = tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -35,16 +33,22 @@ class Share:
 
 @dataclass(frozen=True)
 class Paired:
-    """Against base. The intervals are 95%, and there are none for too few problems."""
+    """One method against another, on the same samples. The intervals are 95%, and too few problems have none."""
 
     n: int
-    accuracy_change: float
+    accuracy_change: float | None
+    """None if no problem has a reference."""
     accuracy_interval: Interval
     tokens_change: float
-    """Of the summed tokens, as a share of base's."""
+    """Of the summed tokens, as a share of the other's."""
     tokens_interval: Interval
     gained: int
     lost: int
+    problems: int
+    graded: int
+    """The part of `n` that has a reference."""
+    more_problems: int | None
+    """To show a loss, or to rule out one of the margin: 0 if that is settled, and None if it can't be told."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +56,8 @@ class MethodStats:
     """Means over rollouts, but for the counts."""
 
     n: int
-    accuracy: float
+    accuracy: float | None
+    """Of those that have a reference."""
     tokens: float
     problems: int
     right: int
@@ -71,73 +76,97 @@ class MethodStats:
     """The share of signals on which another recheck followed."""
     looped: float
     against_base: Paired | None
+    graded: int
+    compared: int
+    """Rollouts with no reference whose answer was compared with base's, or for base with another of its own."""
+    same: int
+    agreement: float | None
+    agreement_interval: Interval
 
 
-def figures(scores: Sequence[Score], base: Mapping[tuple[str, str, int], Score] | None) -> MethodStats:
+def figures(scores: Sequence[Score], base: Mapping[tuple[str, str, int], Score] | None, margin: float) -> MethodStats:
     def total(name: str) -> Any:
         return sum(getattr(score, name) for score in scores)
 
     n, verdicts = len(scores), [score.verdict for score in scores]
-    pairs = [(base[score.key], score) for score in scores if score.key in base] if base else []
+    graded = total("graded")
+    agreed = _by_problem([(each, (each.same_as_base, 1)) for each in scores if each.same_as_base is not None], 2)
+    same, compared = map(int, agreed.sum(1))
     return MethodStats(
         n=n,
-        accuracy=total("right") / n,
-        problems=len({score.key[:2] for score in scores}),
+        accuracy=total("right") / graded if graded else None,
+        problems=len({score.problem for score in scores}),
         right=total("right"),
         no_answer=verdicts.count("no_answer"),
         grader_errors=verdicts.count("grader_error"),
         reread_tokens=None if any(score.reread_tokens is None for score in scores) else total("reread_tokens") / n,
         relapsed=total("relapses") / total("signals") if total("signals") else None,
-        against_base=compare(pairs) if pairs else None,
+        against_base=against(scores, base or {}, margin),
+        graded=graded,
+        compared=compared,
+        same=same,
+        agreement=same / compared if compared else None,
+        agreement_interval=intervals.of_mean(agreed[0], agreed[1], 0),
         **{name: total(name) / n for name in (*_MEANS, "capped", "rechecks", "interventions", "looped")},
     )
 
 
-def compare(pairs: Sequence[tuple[Score, Score]]) -> Paired:
-    """Problems are resampled, each with all of its samples, since those are not independent."""
-    by_problem: defaultdict[tuple[str, str], NDArray[Any]] = defaultdict(lambda: np.zeros(4))
-    for base, other in pairs:
-        by_problem[base.key[:2]] += (1, other.right - base.right, base.tokens, other.tokens)
-    sums = np.array([by_problem[key] for key in sorted(by_problem)])
-    accuracy, tokens = (float(each) for each in _changes(sums.sum(0)))
-    accuracy_interval = tokens_interval = None
-    if len(sums) > 1:
-        drawn = _changes(_resampled(sums, [key[0] for key in sorted(by_problem)]))
-        (low, high), (least, most) = (np.quantile(values, [_TAIL, 1 - _TAIL]).tolist() for values in drawn)
-        # A bootstrap can't draw a flip that it has not seen, and would call a run with none certain. This is the
-        # highest share of problems that could flip, and still show none among so many.
-        unseen = 1 - _TAIL ** (1 / len(sums)) if np.count_nonzero(sums[:, 1]) < _FEW_CHANGED else 0
-        accuracy_interval = max(min(low, accuracy - unseen), -1.0), min(max(high, accuracy + unseen), 1.0)
-        tokens_interval = (least, most) if len(sums) >= FEWEST else None
-    flips = [other.right for base, other in pairs if base.right != other.right]
-    return Paired(len(pairs), accuracy, accuracy_interval, tokens, tokens_interval, sum(flips), len(flips) - sum(flips))
+def against(scores: Sequence[Score], other: Mapping[tuple[str, str, int], Score], margin: float) -> Paired | None:
+    pairs = [(other[score.key], score) for score in scores if score.key in other]
+    return compare(pairs, margin) if pairs else None
+
+
+def compare(pairs: Sequence[tuple[Score, Score]], margin: float = MARGIN) -> Paired:
+    """A problem counts once, with all of its samples and copies, since those are not independent."""
+    before, after = _by_problem([(base, (base.tokens, other.tokens)) for base, other in pairs], 2)
+    flips = [(base, other.right - base.right) for base, other in pairs if base.graded and other.graded]
+    sums, counts = _by_problem([(base, (flip, 1)) for base, flip in flips], 2)
+    interval, more = intervals.of_mean(sums, counts, -1), None
+    if interval:
+        more = 0
+        if interval[0] < -margin and interval[1] >= 0:
+            more = max(intervals.problems_to_settle(sums, counts, margin) - len(sums), 1)
+            unit = 10 ** max(len(str(more)) - 2, 0)  # it is good to two figures at best
+            more = math.ceil(more / unit) * unit
+    return Paired(
+        n=len(pairs),
+        accuracy_change=float(sums.sum() / len(flips)) if flips else None,
+        accuracy_interval=interval,
+        tokens_change=float((after.sum() - before.sum()) / max(before.sum(), 1)),
+        tokens_interval=intervals.of_change(after, before),
+        gained=sum(flip > 0 for _, flip in flips),
+        lost=sum(flip < 0 for _, flip in flips),
+        problems=len(before),
+        graded=len(flips),
+        more_problems=more,
+    )
+
+
+def _by_problem(values: Iterable[tuple[Score, tuple[float, ...]]], width: int) -> NDArray[Any]:
+    """A row for each kind of value, with each problem's sum of it."""
+    sums: defaultdict[tuple[str, str], NDArray[Any]] = defaultdict(lambda: np.zeros(width))
+    for score, own in values:
+        sums[score.problem] += own
+    return np.array([sums[key] for key in sorted(sums)]).reshape(-1, width).T
 
 
 def shares(ratios: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> list[Share]:
     """Ratios of sums, given as each problem's part and whole, with 95% intervals from resampling the problems."""
     sums = np.array([column for ratio in ratios for column in ratio], float).T
-    drawn, made = _resampled(sums, [""] * len(sums)), []
+    drawn, made = _resampled(sums), []
     for column in range(0, sums.shape[1], 2):
         (part, whole), (parts, wholes) = sums[:, column : column + 2].sum(0), drawn[:, column : column + 2].T
         interval = None
         if np.count_nonzero(sums[:, column + 1]) > 1:
-            low, high = np.quantile(parts[wholes > 0] / wholes[wholes > 0], [_TAIL, 1 - _TAIL]).tolist()
+            low, high = np.quantile(parts[wholes > 0] / wholes[wholes > 0], [TAIL, 1 - TAIL]).tolist()
             interval = (low, high) if low < high else None  # a bootstrap can't draw what it has not seen
         made.append(Share(float(part / whole) if whole else None, interval))
     return made
 
 
-def _changes(sums: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    count, flips, base, other = sums.T
-    return flips / count, (other - base) / np.maximum(base, 1)
-
-
-def _resampled(sums: NDArray[Any], benchmarks: list[str]) -> NDArray[Any]:
-    """Each benchmark keeps its number of problems, unless one has a single problem, which would then never vary."""
+def _resampled(sums: NDArray[Any]) -> NDArray[Any]:
     random, drawn = np.random.default_rng(0), np.zeros((DRAWS, sums.shape[1]))
-    strata = [sums[np.array(benchmarks) == name] for name in dict.fromkeys(benchmarks)]
-    for stratum in strata if min(map(len, strata)) > 1 else [sums]:
-        step = max(1_000_000 // len(stratum), 1)
-        for rows in np.split(drawn, range(step, DRAWS, step)):
-            rows += stratum.take(random.integers(len(stratum), size=(len(stratum), len(rows))), axis=0).sum(0)
+    step = max(1_000_000 // len(sums), 1)
+    for rows in np.split(drawn, range(step, DRAWS, step)):
+        rows += sums.take(random.integers(len(sums), size=(len(sums), len(rows))), axis=0).sum(0)
     return drawn

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from surefoot.records.runs import BASE
+from surefoot.report.intervals import Interval
 from surefoot.report.scores import LOOP, NEAR, Score
-from surefoot.report.statistics import Interval, MethodStats, Paired
+from surefoot.report.statistics import MethodStats, Paired, Share
 from surefoot.report.summary import Summary
 
 ALL = "all"
@@ -23,7 +25,10 @@ class ReportTable(NamedTuple):
     """How many of the first columns hold names."""
 
 
-def _change(value: float, interval: Interval, unit: str) -> str:
+def _change(value: float | None, interval: Interval, unit: str) -> str:
+    if value is None:
+        return "–"
+
     def signed(share: float) -> str:
         return f"{share * 100:+.1f}".replace("-0.0", "+0.0").replace("-", "−")
 
@@ -34,18 +39,22 @@ def _paired(cell: Callable[[Paired], str]) -> Callable[[MethodStats], str]:
     return lambda each: cell(each.against_base) if each.against_base else ""
 
 
+_CHANGES: dict[str, Callable[[Paired], str]] = {
+    "Change, points": lambda pair: _change(pair.accuracy_change, pair.accuracy_interval, ""),
+    "Gained/lost": lambda pair: f"{pair.gained}/{pair.lost}" if pair.graded else "–",
+    "Change": lambda pair: _change(pair.tokens_change, pair.tokens_interval, "%"),
+}
 _TABLES: list[tuple[str, str, dict[str, Callable[[MethodStats], str]]]] = [
     (
         "Accuracy and tokens",
         "Tokens are a rollout's mean, with injected, probe and discarded ones counted. Changes are against base on the "
-        "same samples, with 95% intervals from a bootstrap over problems.",
+        "same samples, with 95% intervals over problems. Pass@1 leaves out rollouts with no reference.",
         {
             "n": lambda each: f"{each.n:,}",
-            "Pass@1": lambda each: f"{each.accuracy:.1%}",
-            "Change, points": _paired(lambda pair: _change(pair.accuracy_change, pair.accuracy_interval, "")),
-            "Gained/lost": _paired(lambda pair: f"{pair.gained}/{pair.lost}"),
+            "Pass@1": lambda each: Share(each.accuracy, None).spell(),
+            **{name: _paired(_CHANGES[name]) for name in ("Change, points", "Gained/lost")},
             "Tokens": lambda each: f"{each.tokens:,.0f}",
-            "Change": _paired(lambda pair: _change(pair.tokens_change, pair.tokens_interval, "%")),
+            "Change": _paired(_CHANGES["Change"]),
             "Hit cap": lambda each: f"{each.capped:.0%}",
         },
     ),
@@ -77,22 +86,69 @@ _TABLES: list[tuple[str, str, dict[str, Callable[[MethodStats], str]]]] = [
 ]
 
 
-def _groups(summary: Summary) -> list[tuple[str, dict[str, MethodStats]]]:
-    return [*summary.benchmarks.items(), *([(ALL, summary.methods)] if len(summary.benchmarks) > 1 else [])]
+def by_benchmark(summary: Summary) -> dict[str, dict[str, MethodStats]]:
+    """Named so that none can be taken for the total."""
+    groups = {}
+    for name, methods in summary.benchmarks.items():
+        label = name
+        while label.strip().lower() == ALL or (label != name and label in summary.benchmarks):
+            label += " (benchmark)"
+        groups[label] = methods
+    return groups
+
+
+def _groups(summary: Summary) -> dict[str, dict[str, MethodStats]]:
+    return by_benchmark(summary) | ({ALL: summary.methods} if len(summary.benchmarks) > 1 else {})
+
+
+def _table(
+    title: str,
+    caption: str,
+    columns: dict[str, Callable[[MethodStats], str]],
+    groups: dict[str, dict[str, MethodStats]],
+    kind: str = "",
+) -> ReportTable:
+    labels = 2 if len(groups) > 1 else 1
+    rows = [
+        [group, name][-labels:] + [cell(each) for cell in columns.values()]
+        for group, methods in groups.items()
+        for name, each in methods.items()
+    ]
+    return ReportTable(title, caption, [*[kind, "Method"][-labels:], *columns], rows, labels)
 
 
 def tables(summary: Summary) -> list[ReportTable]:
-    """The first has each benchmark, as the paper's Table 1 does. The others are over all of them."""
-    made: list[ReportTable] = []
-    for title, caption, columns in _TABLES:
-        labels = 2 if not made and len(summary.benchmarks) > 1 else 1
+    """The first has each benchmark, as the paper's Table 1 does. The last two are over all of them."""
+    first, *rest = _TABLES
+    made = [_table(*first, _groups(summary), "Benchmark")]
+    if len(summary.tasks) > 1:
+        made.append(_table("By task", "The same figures, for each kind of task.", first[2], summary.tasks, "Task"))
+    if any(each.compared for each in summary.methods.values()):
+        made.append(_agreement(summary))
+    if summary.pairs:
+        header = ["Method", "Against", "n", "Change, points", "Gained/lost", "Change in tokens"]
         rows = [
-            [benchmark, name][-labels:] + [cell(each) for cell in columns.values()]
-            for benchmark, methods in (_groups(summary) if labels == 2 else [(ALL, summary.methods)])
-            for name, each in methods.items()
+            [*names, f"{pair.n:,}", *(cell(pair) for cell in _CHANGES.values())]
+            for names, pair in summary.pairs.items()
         ]
-        made.append(ReportTable(title, caption, [*["Benchmark", "Method"][-labels:], *columns], rows, labels))
-    return made
+        caption = "Each method against another, on the samples that both have, with 95% intervals over problems."
+        made.append(ReportTable("Method against method", caption, header, rows, 2))
+    return made + [_table(*each, {ALL: summary.methods}) for each in rest]
+
+
+def _agreement(summary: Summary) -> ReportTable:
+    caption = (
+        f"Where there is no reference, how often the answer is the same as base's. The row for {BASE} is how often two "
+        "independent base runs agree."
+    )
+    if summary.manifest.settings["fork"]:
+        caption += " A method shares base's text until it steers, so it agrees more easily than a second run does."
+    columns: dict[str, Callable[[MethodStats], str]] = {
+        "Compared": lambda each: f"{each.compared:,}",
+        "Same answer": lambda each: Share(each.agreement, each.agreement_interval).spell(),
+    }
+    tasks = {task: methods for task, methods in summary.tasks.items() if any(e.compared for e in methods.values())}
+    return _table("Agreement with base", caption, columns, tasks, "Task")
 
 
 def as_text(table: ReportTable) -> list[str]:
@@ -108,15 +164,17 @@ def as_text(table: ReportTable) -> list[str]:
 
 
 def as_markdown(summary: Summary) -> str:
-    return markdown_of(summary.title, tables(summary), summary.notes)
+    return markdown_of(summary.title, tables(summary), summary.notes, summary.verdicts)
 
 
-def markdown_of(title: str, made: list[ReportTable], notes: list[str]) -> str:
+def markdown_of(title: str, made: list[ReportTable], notes: list[str], verdicts: dict[str, str] | None = None) -> str:
     def plain(text: str) -> str:
         printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in " ".join(text.split()))
         return re.sub(r"[\\|<>\[\]*_&]", r"\\\g<0>", printable)
 
     lines = [plain(title)]
+    if verdicts:
+        lines += ["", "### Verdict", "", *(f"- **{plain(name)}**: {plain(said)}" for name, said in verdicts.items())]
     for table in made:
         rule = "|" + "".join("---|" if n < table.labels else "--:|" for n in range(len(table.header)))
         head, *rows = (f"| {' | '.join(map(plain, row))} |" for row in (table.header, *table.rows))
@@ -124,23 +182,42 @@ def markdown_of(title: str, made: list[ReportTable], notes: list[str]) -> str:
     return "\n".join([*lines, "", *(f"- {plain(note)}" for note in notes)]) + "\n"
 
 
+_PAIRED = ["pairs", "gained", "lost"]
+_PAIRED += [f"{what}_{part}" for what in ("accuracy", "tokens") for part in ("change", "low", "high")]
+
+
+def _paired_cells(pair: Paired | None) -> list[Any]:
+    if not pair:
+        return [None] * (len(_PAIRED) + 1)
+    accuracy = pair.accuracy_change, *(pair.accuracy_interval or (None, None))
+    tokens = pair.tokens_change, *(pair.tokens_interval or (None, None))
+    return [pair.n, pair.gained, pair.lost, *accuracy, *tokens, pair.more_problems]
+
+
 def as_csv(summary: Summary) -> str:
-    own = [field.name for field in fields(MethodStats) if field.name != "against_base"]
-    changes = [f"{what}_{part}" for what in ("accuracy", "tokens") for part in ("change", "low", "high")]
-    rows: list[list[Any]] = [["benchmark", "method", *own, "pairs", "gained", "lost", *changes]]
-    for benchmark, methods in _groups(summary):
+    """A task's rows have no benchmark, and the verdict is on the rows of the whole run."""
+    names = [field.name for field in fields(MethodStats)]
+    own, later = names[: names.index("against_base")], ["graded", "compared", "same", "agreement"]
+    last = ["agreement_low", "agreement_high", "task", "verdict"]
+    rows: list[list[Any]] = [["benchmark", "method", *own, *_PAIRED, "more_problems", *later, *last]]
+    groups = [(name, "", methods) for name, methods in _groups(summary).items()]
+    groups += [("", name, methods) for name, methods in summary.tasks.items() if len(summary.tasks) > 1]
+    for benchmark, task, methods in groups:
+        verdicts = summary.verdicts if methods is summary.methods else {}
         for name, each in methods.items():
-            paired: list[Any] = [None] * 9
-            if pair := each.against_base:
-                paired = [pair.n, pair.gained, pair.lost]
-                paired += [pair.accuracy_change, *(pair.accuracy_interval or (None, None))]
-                paired += [pair.tokens_change, *(pair.tokens_interval or (None, None))]
-            rows.append([benchmark, name, *(getattr(each, field) for field in own), *paired])
+            row = [benchmark, name, *(getattr(each, field) for field in own), *_paired_cells(each.against_base)]
+            row += [*(getattr(each, field) for field in later), *(each.agreement_interval or (None, None))]
+            rows.append([*row, task, verdicts.get(name)])
     return csv_of(rows)
 
 
+def pairs_as_csv(summary: Summary) -> str:
+    rows = ([*names, *_paired_cells(pair)] for names, pair in summary.pairs.items())
+    return csv_of([["method", "against", *_PAIRED, "more_problems"], *rows])
+
+
 def rollouts_as_csv(summary: Summary) -> str:
-    names = [name for name in Score._fields if name != "offset"]
+    names = [name for name in Score._fields if name not in ("offset", "copy_of")]
     return csv_of([names, *([getattr(each, name) for name in names] for each in summary.scores)])
 
 

@@ -22,7 +22,7 @@ def samples(summary: Summary) -> tuple[list[bytes], int]:
     for each in summary.scores:
         grouped[each.key].append(each)
     problems, chosen, size = summary.folder.problems(), {}, 0
-    for key, scores in sorted(grouped.items(), key=lambda item: len({each.right for each in item[1]}) == 1):
+    for key, scores in sorted(grouped.items(), key=lambda item: not _flipped(item[1])):
         rollouts = {each.method: summary.folder.rollout_at(each.offset) for each in scores}
         problem = problems.get(key[:2])
         chosen[key] = msgspec.json.encode(
@@ -38,11 +38,19 @@ def samples(summary: Summary) -> tuple[list[bytes], int]:
     return [chosen[key] for key in grouped if key in chosen], len(grouped)
 
 
+def _flipped(scores: list[Score]) -> bool:
+    changed = any(each.same_as_base is False and each.method != BASE for each in scores)
+    return changed or len({each.right for each in scores}) > 1
+
+
 def _shown(rollout: Rollout, base: Rollout | None) -> dict[str, Any]:
     own = rollout.text[: rollout.injected[0][0]] if rollout.injected else rollout.text
     shared = commonprefix([own, base.text]) if base else ""
     return {
-        **{name: getattr(rollout, name) for name in ("verdict", "given", "finish", "tokens", "warnings")},
+        **{
+            name: getattr(rollout, name)
+            for name in ("verdict", "given", "finish", "tokens", "warnings", "same_as_base")
+        },
         "shared": len(shared.encode("utf-16-le")) // 2,  # as the browser counts
         "spans": list(_spans(rollout)),
     }

@@ -2,7 +2,7 @@
 
 from surefoot.records.runs import BASE
 from surefoot.report.summary import Summary
-from surefoot.report.tables import ALL, ReportTable
+from surefoot.report.tables import ALL, ReportTable, by_benchmark
 
 METHODS = (BASE, "full-suppress", "paper")
 _Row = tuple[float, float, float, int, int, int]
@@ -42,7 +42,7 @@ def beside_the_paper(model: str, summary: Summary) -> ReportTable:
     published, rows = dict(TABLE_1.get(name, {})), []
     if summary.benchmarks.keys() != published.keys() - {ALL}:
         published.pop(ALL, None)
-    for benchmark, methods in (summary.benchmarks | {ALL: summary.methods}).items():
+    for benchmark, methods in (by_benchmark(summary) | {ALL: summary.methods}).items():
         for number, method in enumerate(METHODS):
             if each := methods.get(method):
                 theirs, change = ["–"] * 3, ""
@@ -52,7 +52,7 @@ def beside_the_paper(model: str, summary: Summary) -> ReportTable:
                 if pair := each.against_base:
                     span = pair.tokens_interval
                     change = f"{pair.tokens_change:+.1%}" + (f" ({span[0]:+.1%} to {span[1]:+.1%})" if span else "")
-                ours = [f"{100 * each.accuracy:.1f}", f"{each.tokens:,.0f}", change]
+                ours = ["–" if each.accuracy is None else f"{100 * each.accuracy:.1f}", f"{each.tokens:,.0f}", change]
                 rows.append(
                     [benchmark, method, f"{each.n:,}", *(c for two in zip(ours, theirs, strict=True) for c in two)]
                 )

@@ -9,6 +9,7 @@ const FILTERS = {
   flipped: (base, other) => right(base) !== right(other),
   lost: (base, other) => right(base) && !right(other),
   gained: (base, other) => !right(base) && right(other),
+  changed: (_, other) => other.same_as_base === false,
   steered: (base, other) => other.shared < Math.max(length(base), length(other)),
   capped: (base, other) => base.finish === "length" || other.finish === "length",
 };
@@ -86,7 +87,7 @@ function showSample() {
   byId("problem").textContent =
     sample.problem === null
       ? `${sample.id}. This run was stored without its problems.`
-      : `${sample.problem}\n\nReference: ${sample.answer}`;
+      : `${sample.problem}\n\n${sample.answer ? `Reference: ${sample.answer}` : "No reference."}`;
   const method = byId("method").value;
   const other = sample.rollouts[method];
   const scrolls = [
