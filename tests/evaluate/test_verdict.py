@@ -27,7 +27,7 @@ def random(monkeypatch):
 
 @pytest.mark.parametrize("n", [10, 30, 50, 150])
 @pytest.mark.parametrize(
-    ("spread", "cut", "kept"), [(0.6, 0.15, (0.2, 0.9)), (1, 0.15, (0.1, 0.5)), (0.6, 1, (0.4, 1))]
+    ("spread", "cut", "kept"), [(0.6, 0.15, (0.2, 0.9)), (1, 0.15, (0.1, 0.5)), (0.6, 1, (0.4, 1)), (1, 1, (0.05, 0.3))]
 )
 def test_token_intervals_cover_the_truth_either_way_round(random, n, spread, cut, kept):
     truth, covered = 1 - cut * (1 - np.mean(kept)), []
@@ -116,6 +116,8 @@ def test_no_interval_is_of_no_width(tmp_path):
     assert pair.accuracy_interval == pytest.approx((-1, 1 - 2 * 0.025**0.1), abs=0.01)
     low, high = intervals.of_change(np.full(12, 900.0), np.full(12, 900.0))
     assert low < -0.1 and high > 0.1
+    low, high = intervals.of_change(np.full(12, 90.0), np.full(12, 900.0))
+    assert low < -0.9 < high
 
 
 def test_a_problem_that_is_there_many_times_counts_once(tmp_path):

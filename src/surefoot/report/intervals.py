@@ -29,11 +29,11 @@ def of_mean(sums: NDArray[Any], counts: NDArray[Any], least: int) -> Interval:
 
 
 def of_change(after: NDArray[Any], before: NDArray[Any]) -> Interval:
-    """Of summed tokens, as a share of `before`. The unseen problem takes half as many on one side."""
-    if len(after) < FEWEST or not before.any():
+    """Of summed tokens, as a share of `before`. The unseen problem halves what one side takes."""
+    if len(after) < FEWEST or not (before.any() and after.any()):
         return None
-    size = _typical(np.maximum(after, before))
-    low, high = _of_ratio(after, before, (size / 2, size), (size, size / 2))
+    size, ratio = _typical(np.maximum(after, before)), float(after.sum() / before.sum())
+    low, high = _of_ratio(after, before, (size * min(ratio, 1) / 2, size), (size, size / max(ratio, 1) / 2))
     return low - 1, high - 1
 
 

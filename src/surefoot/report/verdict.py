@@ -41,7 +41,7 @@ def _tokens(pair: Paired) -> str:
         return f"{used}, which is too few to say what it would save on others."
     low, high = pair.tokens_interval
     if high < 0:
-        return f"{used}: expect a saving of {-high:.1%} to {-low:.1%}."
+        return f"{used}: expect a saving of {-high:.1%} to {-low:.1%} on others like them."
     if low > 0:
         return f"{used}: expect {low:.1%} to {high:.1%} more."
     return f"{used}, which shows no saving for sure: expect from {-low:.1%} fewer to {high:.1%} more."
