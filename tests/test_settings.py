@@ -77,8 +77,13 @@ def test_neither_a_link_nor_a_models_table_leads_out_of_the_folder(read, tmp_pat
 
 @pytest.mark.parametrize(
     ("toml", "words"),
-    [('pool = "~nosuchuser/x.pool"', "does not exist"), ("a = " + "[" * 5000, "nested too deeply")],
-    ids=["home", "nested"],
+    [
+        ('pool = "~nosuchuser/x.pool"', "does not exist"),
+        ("a = " + "[" * 5000, "nested too deeply"),
+        ("tau" + ".a" * 3000 + " = 1", "must be a number"),
+        ('pool = "~a\\u0000/x"', "NUL"),
+    ],
+    ids=["home", "nested", "dotted", "nul"],
 )
 def test_a_strange_file_gets_a_sentence(read, toml, words):
     with pytest.raises(SurefootError, match=words):

@@ -42,6 +42,7 @@ def test_a_tsv_from_a_spreadsheet_is_unquoted(tmp_path, cell):
     ("name", "text", "said"),
     [
         ("a.tsv", HEAD + 'A\n"He said 5\t4\nIt is 7"\t3\n', "line 3: a quotation mark"),
+        ("a.tsv", '"problem"\t"answer"\n"A\t1\nB"\t"2"\n', "line 2: a quotation mark"),
         ("a.csv", "problem,answer,answer\nA,1,1\nB,2,3\n", "line 3: 'answer' is there twice"),
         ("a.csv", "problem,Final Answer,final_answer\nA,1,\n", "line 2: 'final_answer' is there twice"),
         ("a.jsonl", '{"problem": "A", "answer": 1, "answer": 2}', "line 1: 'answer' is there twice"),

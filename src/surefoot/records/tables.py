@@ -65,7 +65,7 @@ def _csv(path: Path, wanted: tuple[str, ...], on_error: OnError) -> Iterator[Row
     with open_text(path, str(path)) as file:
         lines = lines_of(file, str(path))
         line, first, delimiter = _find_header(lines, wanted, path)
-        literal = delimiter == "\t" and _quotes_are_text(path, line)
+        literal = delimiter == "\t" and '"' not in first and _quotes_are_text(path, line)
         records = _records(chain([first], lines), line, delimiter, literal, path)
         (_, header), number = next(records), 0
         for where, cells in records:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import reprlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -157,8 +158,10 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
         values = value if name in _LISTS and isinstance(value, list) else [value]
         try:
             values = [kind(msgspec.convert(msgspec.to_builtins(each), written)) for each in values]
-        except ValueError as error:
-            raise SurefootError(f"{where}: {key} must be {wanted}, not {value!r}.") from error
+        except (ValueError, RecursionError) as error:
+            raise SurefootError(f"{where}: {key} must be {wanted}, not {reprlib.repr(value)}.") from error
+        if any("\0" in str(each) for each in values):
+            raise SurefootError(f"{where}: {key} holds a NUL character.")
         checked[name] = values if name in _LISTS else values[0]
         if name in _FILES:
             try:
