@@ -1,6 +1,7 @@
 """surefoot collect"""
 
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ from surefoot.cli.shared import options, stages
 from surefoot.cli.shared.outputs import files_of
 from surefoot.cli.shared.running import resumable
 from surefoot.cli.shared.terminal import Complaints, show
+from surefoot.errors import SurefootError
+from surefoot.grading.grader import Grader
 from surefoot.jobs.progress import Progress
 from surefoot.learn.sources.collect import CollectSettings, collect
+from surefoot.learn.sources.probing import TrialRecorder
 from surefoot.learn.sources.store import CorpusStore, open_store
+from surefoot.presets import Steering
 from surefoot.records.outputs import require_apart
 
 
@@ -27,8 +32,10 @@ from surefoot.records.outputs import require_apart
     help="Import, and run no model: traces as `replay` reads them, a proxy's record, or an eval's folder.",
 )
 @click.option("--limit", type=stages.COUNT, help="Only so many problems, or traces, of each source.")
+@click.option("--probes", is_flag=True, help="Record graded trial answers along each thought, for `replay --method`.")
 @stages.collecting
 @stages.concurrency
+@options.detector
 @options.config
 @click.pass_context
 def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given: Any) -> None:
@@ -38,6 +45,8 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
     """
     skip, failed = Complaints(), 0
     plan = stages.collect_settings(given) if given["problems"] or not sources else None
+    if given["probes"] and not plan:
+        raise SurefootError("--probes needs a live model's own rollouts: give --problems, in place of --from.")
     require_apart(files_of([out]), [*sources, *(each.path for each in (plan.problems if plan else ()))])
     with open_store(out) as store:
         for source in sources:
@@ -50,4 +59,8 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
 
 async def _collect(plan: CollectSettings, store: CorpusStore, given: stages.Given) -> int:
     async with AsyncExitStack() as stack:
-        return await collect(plan, store, await stages.open_engines(stack, given), Progress())
+        progress = Progress()
+        if given["probes"]:
+            detector = Steering.of(detector=given["detector"]).detector
+            plan = replace(plan, probe=TrialRecorder(detector, stack.enter_context(Grader()), progress))
+        return await collect(plan, store, await stages.open_engines(stack, given), progress)

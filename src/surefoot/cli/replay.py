@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,13 @@ import click
 
 from surefoot.cli.shared import options
 from surefoot.cli.shared.decisions import as_fields, mark, mark_action
-from surefoot.cli.shared.terminal import Complaints, show
+from surefoot.cli.shared.terminal import Complaints, notify, show
 from surefoot.control.events import Candidate, Decision, Event, Text
-from surefoot.control.request import Request
 from surefoot.errors import SurefootError
 from surefoot.presets import DATA, Steering
 from surefoot.records.served import located
-from surefoot.records.traces import DEER, RecordedProbe, Trace, read_traces
-from surefoot.run.replay import recorded_answers, shadow_events
-from surefoot.text.splitter import thought_start
+from surefoot.records.traces import Trace, read_traces
+from surefoot.run.replay import Scene, recorded_answers, scene_of, simulate
 
 Fields = dict[str, Any]
 _INDENT = " " * 7
@@ -26,7 +25,18 @@ _INDENT = " " * 7
 @click.command("replay")
 @click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
 @click.option("--question", help="What was asked, for traces that don't say. Without it their thoughts are not ended.")
-@click.option("--simulate", is_flag=True, help="Decide the proxy's records again, in place of showing what happened.")
+@click.option(
+    "--method",
+    "named",
+    multiple=True,
+    metavar="NAME,...",
+    help="Compare these, as `eval` names them: presets, rivals, or module:Name. Prints estimates for each.",
+)
+@click.option("--summary", is_flag=True, help="Print only the estimates, with --json too.")
+@options.setting("max_tokens", "The cap from which budget and deer take their limits.", default=32_768)
+@click.option(
+    "--simulate", "again", is_flag=True, help="Decide the proxy's records again, in place of showing what happened."
+)
 @options.common
 @options.explain
 @click.pass_context
@@ -35,29 +45,36 @@ def command(
 ) -> None:
     """Show what surefoot would do on recorded traces, with no model.
 
-    FILE is JSON Lines (gzipped or not), a JSON array, or one trace as plain text; - is standard input. A row has
-    `thinking`, or `text` with the tags, and `messages` or `problem`. Without FILE, a few bundled SmolLM3 traces are
-    shown. Of the proxy's own records it shows what happened, unless a setting is given here to try on them.
+    FILE is JSON Lines (gzipped or not), a JSON array, CSV, Parquet, or one trace as plain text; - is standard input. A
+    row has `thinking`, or `text` with the tags, and `messages` or `problem`. Logged completions, a harness's samples
+    and chat data sets are read as they are. Without FILE, a few bundled SmolLM3 traces are shown. Of the proxy's own
+    records it shows what happened, unless a setting is given here to try on them.
     """
-    typed = click.core.ParameterSource.COMMANDLINE
-    simulate = settings.pop("simulate") or any(ctx.get_parameter_source(name) is typed for name in options.STEERING)
-    steering = Steering.of(**settings)
+    typed = {
+        name for name in options.STEERING if ctx.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+    }
+    again, named, summary, cap = map(settings.pop, ("again", "named", "summary", "max_tokens"))
     skip, totals = Complaints(), Counter[str]()
-    for trace in read_traces(file or DATA / "examples.jsonl", skip):
-        try:
-            happened = list(located(trace.record, trace.where)) if trace.record else []
-        except SurefootError as error:
-            skip(error)
-            continue
-        start = thought_start(trace.text) if trace.raw else 0  # from which probes and the ending count
-        if trace.record and not simulate:
-            row = _row(trace, start, trace.record.get("preset"), happened, simulated=False)
+    scenes = _scenes(file or DATA / "examples.jsonl", question, skip)
+    if named or summary:
+        if explain and (summary or not as_json):
+            raise SurefootError(
+                "--explain is about single decisions: give it with --json, or with --preset or --policy."
+            )
+        names = options.split(named) + ([settings["policy"]] if settings["policy"] else [])
+        names += [settings["preset"]] * ("preset" in typed or not names)
+        _compare(scenes, names, settings, cap, skip, summary or not as_json, as_json, explain)
+        ctx.exit(skip.finish())
+    steering = Steering.of(**settings)
+    for trace, happened, scene in scenes:
+        if trace.record and not (again or typed):
+            row = _row(trace, scene.start, trace.record.get("preset"), happened, simulated=False)
             if not as_json:
                 totals += _show_record(row, explain)
         else:
-            events = _simulated(trace, start, happened, steering, question)
+            events = simulate(scene.output, scene.opened, steering.parts(scene.request), recorded_answers(scene.probes))
             rechecks = [as_fields(event, explain) for event in events if isinstance(event, Decision)]
-            row = _row(trace, start, steering.preset.name, rechecks, simulated=True)
+            row = _row(trace, scene.start, steering.preset.name, rechecks, simulated=True)
             if not as_json:
                 totals += _show_simulation(trace, events, explain)
         if as_json:
@@ -66,21 +83,62 @@ def command(
     ctx.exit(skip.finish())
 
 
-def _simulated(
-    trace: Trace, start: int, happened: list[Fields], steering: Steering, question: str | None
-) -> list[Event]:
-    """What follows a cut in a record is not what the model would have written by itself, so it is left out."""
-    cut = next((each["end"] for each in happened if _applied(each)), None)
-    request = Request.of_body(trace.request)
-    if question and not request.turns:
-        request = Request.of_body(trace.request | {"messages": question})
-    probes = [probe._replace(at=probe.at + start) for probe in trace.probes]
-    return shadow_events(trace.text[:cut], steering, request, recorded_answers(probes or _trials(happened)))
+def _scenes(file: Path, question: str | None, skip: Complaints) -> Iterator[tuple[Trace, list[Fields], Scene]]:
+    for trace in read_traces(file, skip):
+        try:
+            happened = list(located(trace.record, trace.where)) if trace.record else []
+        except SurefootError as error:
+            skip(error)
+        else:
+            yield trace, happened, scene_of(trace, happened, question)
 
 
-def _trials(happened: list[Fields]) -> list[RecordedProbe]:
-    tried = ((each["end"], each["trial"]) for each in happened if "trial" in each)
-    return [RecordedProbe(at, DEER, trial["answer"], trial["confidence"]) for at, trial in tried]
+def _compare(
+    scenes: Iterable[tuple[Trace, list[Fields], Scene]],
+    names: list[str],
+    settings: Fields,
+    cap: int,
+    skip: Complaints,
+    summary: bool,
+    as_json: bool,
+    explain: bool,
+) -> None:
+    # Not at the top, since `replay` starts without them.
+    from surefoot.cli.shared import estimates as shown
+    from surefoot.evaluate.methods import Method, choose
+    from surefoot.records.grades import grades_of
+    from surefoot.simulate.estimates import Estimates
+    from surefoot.simulate.methods import Simulator, why_not
+
+    if cap < 1:
+        raise SurefootError(f"max_tokens must be at least 1, not {cap}.")
+    tau, risk = settings["tau"], settings["risk"]
+    names = list(dict.fromkeys(Method.parse(name, tau, risk).name for name in names))
+    methods = [method for method in choose(names, (), tau, risk) if method.name in names]
+    simulator = Simulator(methods, Steering.of(pool=settings["pool"], detector=settings["detector"]), cap)
+    if summary:
+        estimates = Estimates(simulator)
+        for trace, _, scene in scenes:
+            try:
+                grades = grades_of(trace)
+            except SurefootError as error:
+                skip(error)
+            else:
+                estimates.add(trace, scene, grades)
+        if as_json:
+            click.echo(json.dumps(shown.as_json(estimates, names)))
+        else:
+            shown.print_estimates(estimates, names)
+        return
+    for method in filter(why_not, methods):
+        notify(f"{method.name} can't be simulated: {why_not(method)}.")
+    for trace, _, scene in scenes:
+        playback = simulator.read(scene)
+        for method in methods:
+            played = simulator.play(method, scene, playback, whole=True)
+            rechecks = [as_fields(decision, explain) for decision in played.decisions]
+            probes = [{"at": at - scene.start, **trial.as_fields()} for at, trial in played.probes]
+            click.echo(json.dumps(_row(trace, scene.start, method.name, rechecks, simulated=True) | {"probes": probes}))
 
 
 def _row(trace: Trace, start: int, preset: object, rechecks: list[Fields], simulated: bool) -> Fields:

@@ -5,41 +5,85 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot.control.controller import BaseController, Parts
 from surefoot.control.events import Decision, Event, TrialAnswer
 from surefoot.control.policy import overrides
-from surefoot.control.probes import ANSWER_PROBE, Probe, trial_answer
+from surefoot.control.probes import Probe, trial_answer
 from surefoot.control.request import Messages, Request
 from surefoot.experience.pool import Pool
 from surefoot.policy_loader import PolicyName
 from surefoot.presets import DEFAULT, FilePath, Steering
-from surefoot.records.traces import DEER, RecordedProbe
-from surefoot.text.formats import Format
-from surefoot.text.splitter import reply_in
+from surefoot.records.traces import DEER, RecordedProbe, Trace
+from surefoot.text.formats import FORMATS, Format
+from surefoot.text.splitter import reply_in, thought_start
 
 REACH = 300
 """Characters before a probe in which a recorded one may stand for it."""
 Answerer = Callable[[Probe], TrialAnswer | None]
 _WORD = re.compile(r"\s*\S+|\s+")
+_CLOSERS = "".join(dict.fromkeys(closer for each in FORMATS for closer in each.closers[:1]))
+
+
+class Scene(NamedTuple):
+    """All of a trace that a policy may come to see."""
+
+    output: str
+    opened: Format | None
+    request: Request
+    probes: list[RecordedProbe]
+    """Their offsets index the output."""
+    start: int
+    """Of the thought in the output."""
+
+
+def scene_of(trace: Trace, happened: Sequence[Mapping[str, Any]] = (), question: str | None = None) -> Scene:
+    """What follows a cut in a record is not what the model would have written by itself, so it is left out."""
+    cut = next((each["end"] for each in happened if each.get("outcome") == "applied"), None)
+    request, start = Request.of_body(trace.request), thought_start(trace.text) if trace.raw else 0
+    if question and not request.turns:
+        request = Request.of_body(trace.request | {"messages": question})
+    tried = ((each["end"], each["trial"]) for each in happened if "trial" in each)
+    probes = [probe._replace(at=probe.at + start) for probe in trace.probes]
+    probes = probes or [RecordedProbe(at, DEER, trial["answer"], trial["confidence"]) for at, trial in tried]
+    return Scene(*_read(trace.text[:cut], request), probes, start)
+
+
+def asks_for_an_answer(probe: Probe) -> bool:
+    return probe.text.endswith(("\\boxed", "\\boxed{"))
 
 
 def recorded_answers(probes: Sequence[RecordedProbe]) -> Answerer | None:
-    """None if no trial answer has a confidence, as from an engine without log-probabilities."""
+    """For one policy and thought. Any probe for a boxed answer gets the recording's, whatever its wording."""
     scored = [probe for probe in probes if probe.kind == DEER and probe.confidence is not None]
+    used: set[RecordedProbe] = set()
 
     def answer(probe: Probe) -> TrialAnswer | None:
-        if probe.text != ANSWER_PROBE:
+        if not asks_for_an_answer(probe) or (probe.logprobs and not scored):
             return None
         at = probe.at or 0
-        near, any_kind = (each[: bisect_right(each, at, key=lambda p: p.at)][-1:] for each in (scored, probes))
-        if near and at - near[0].at <= REACH:
-            return _trial(near[0].answer, near[0].confidence or 0.0)
-        # A live probe would have had a confidence. Since there is no telling which, it must not end the thought.
-        return _trial(any_kind[0].answer if any_kind else "", 0.0)
+        near, last = (_last(each, at) for each in (scored, probes))
+        if not probe.logprobs:  # such a policy goes by agreement, and one answer given twice would agree with itself
+            if last is None or last in used:
+                return None
+            used.add(last)
+            return trial_answer(f"{last.answer}}}", ())
+        if near and at - near.at <= REACH:
+            trial = _trial(near.answer, near.confidence or 0.0)
+        else:  # A live probe would have had a confidence. Since there is no telling which, it must not end the thought.
+            trial = _trial(last.answer if last else "", 0.0)
+        if probe.text.endswith("{"):
+            return trial
+        # As DEER reads it: the model opens the box, and closes the thought. The recorded confidence allows for that.
+        return replace(trial, text=f"{{{trial.text}{_CLOSERS}", logprobs=(0.0, *trial.logprobs))
 
-    return answer if scored else None
+    return answer if probes else None
+
+
+def _last(probes: Sequence[RecordedProbe], at: int) -> RecordedProbe | None:
+    passed = bisect_right(probes, at, key=lambda probe: probe.at)
+    return probes[passed - 1] if passed else None
 
 
 def always_sure(probe: Probe) -> TrialAnswer:
@@ -51,12 +95,17 @@ def _trial(answer: str, confidence: float) -> TrialAnswer:
 
 
 def shadow_events(text: str, steering: Steering, request: Request, answerer: Answerer | None = None) -> list[Event]:
+    reply, opened, request = _read(text, request)
+    return simulate(reply, opened, steering.parts(request), answerer)
+
+
+def _read(text: str, request: Request) -> tuple[str, Format | None, Request]:
     """If the request is not known, a transcript's own prompt stands for it."""
     reply, opened = reply_in(text)
     if not request.turns and (prompt := text[: len(reply) - len(reply.lstrip())]).strip():
         read = Request.of(prompt=re.sub(r"(?i)(?<=\s)assistant\W*$", "", prompt))
         request = replace(request, turns=read.turns, tools=request.tools or read.tools)
-    return simulate(reply, opened, steering.parts(request), answerer)
+    return reply, opened, request
 
 
 def simulate(output: str, opened: Format | None, parts: Parts, answerer: Answerer | None) -> list[Event]:

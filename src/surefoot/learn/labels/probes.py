@@ -29,11 +29,7 @@ async def trials(
     rollout: RawTrace, places: set[int], engine: Engine, slot: int | None, store: CorpusStore, progress: Progress
 ) -> dict[int, ProbedAnswer]:
     """A place has no trial if the thought up to it overflows the window, or the model closes no box there."""
-    prompt = await engine.render(rollout.messages or messages_for(rollout.problem, INSTRUCTION, None))
-    format = format_of_prompt(prompt)
-    prompt += "" if left_open(prompt) else format.opener
-    if prompt.endswith(format.opener) and not rollout.thinking[:1].isspace():
-        prompt += format.gap
+    prompt = await opening(rollout, engine)
     found = {}
     # From the last place back, so that each prompt is a prefix of what the engine has just read or written.
     for place in sorted(places, reverse=True):
@@ -47,13 +43,30 @@ async def trials(
     return found
 
 
-async def _ask(key: str, prompt: str, engine: Engine, slot: int | None) -> CachedReply | None:
+async def opening(rollout: RawTrace, engine: Engine) -> str:
+    """All that comes before its thinking."""
+    prompt = await engine.render(rollout.messages or messages_for(rollout.problem, INSTRUCTION, None))
+    format = format_of_prompt(prompt)
+    prompt += "" if left_open(prompt) else format.opener
+    if prompt.endswith(format.opener) and not rollout.thinking[:1].isspace():
+        prompt += format.gap
+    return prompt
+
+
+async def ask(probe: Probe, prompt: str, engine: Engine, slot: int | None) -> tuple[ProbeReader, int] | None:
+    """What came back, and the prompt's tokens. None if the window has no room."""
     ids = await engine.tokenize(prompt)
-    size, reader = len(ids) if ids else guess(prompt), ProbeReader(_PROBE)
-    if not room_to_resume(size + _PROBE.max_tokens, engine.window, not ids):
+    size, reader = len(ids) if ids else guess(prompt), ProbeReader(probe)
+    if not room_to_resume(size + probe.max_tokens, engine.window, not ids):
         return None
-    sampling = Sampling(max_tokens=_PROBE.max_tokens, temperature=0, logprobs=True)
+    sampling = Sampling(max_tokens=probe.max_tokens, temperature=0, logprobs=True)
     await run_branch(GeneratorStream(engine.complete(prompt, sampling, slot)), reader.take)
-    trial = reader.trial()
+    return reader, size
+
+
+async def _ask(key: str, prompt: str, engine: Engine, slot: int | None) -> CachedReply | None:
+    if not (asked := await ask(_PROBE, prompt, engine, slot)):
+        return None
+    (reader, size), trial = asked, asked[0].trial()
     confidence = round(math.exp(min(of_the_answer(trial.logprobs))), 3) if trial.logprobs else None
     return CachedReply(key, trial.text, size - (reader.last.cached_tokens or 0), reader.tokens, confidence=confidence)

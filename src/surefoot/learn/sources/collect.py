@@ -66,6 +66,8 @@ class CollectSettings:
     instruction: str = INSTRUCTION
     system: str | None = None
     concurrency: int | None = None
+    probe: OnCollected | None = None
+    """Adds trial answers to a rollout before it is stored."""
 
 
 async def collect(
@@ -78,6 +80,9 @@ async def collect(
     """Add the rollouts that the store lacks. Returns how many failed, as one with no thinking has."""
     first, template = next(iter(engines)), await replicas.template_digest(list(engines))
     settings = {name: getattr(plan.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
+    settings["probes"] = bool(plan.probe)
+    if store.manifest.collect:
+        store.manifest.collect.setdefault("probes", False)  # earlier releases recorded none
     store.admit("collect", {"model": first.model, **settings, "instruction": plan.instruction, "system": plan.system})
     plan = replace(plan, sampling=replace(plan.sampling, max_tokens=plan.max_tokens or cap_for(list(engines))))
     thoughtless = in_a_row = 0
@@ -102,6 +107,8 @@ async def collect(
                 progress.say(f"{engine.model} answered {job.problem.id} without thinking, so that is not kept.")
                 return
             in_a_row = 0
+            if plan.probe:
+                await plan.probe(rollout, engine, slot)
             store.add_trace(rollout)
             if on_collected:
                 await on_collected(rollout, engine, slot)

@@ -44,6 +44,9 @@ class RawTrace(Struct, kw_only=True, omit_defaults=True):
     finish: str | None = None
     tokens: int | None = None
     """Of the thinking."""
+    correct: Any = None
+    probes: Any = None
+    """Both are for `replay`, which checks them."""
 
 
 class LabelledRecheck(Struct, omit_defaults=True):

@@ -11,10 +11,9 @@ from surefoot.errors import SurefootError
 from surefoot.learn.sources.corpus import RawTrace, read_rollouts
 from surefoot.learn.sources.store import CorpusStore, problem_id_of
 from surefoot.records import served
-from surefoot.records.problems import first_of
-from surefoot.records.rows import OnError, Row, read_rows
+from surefoot.records.rows import OnError, Row
 from surefoot.records.runs import BASE, Folder
-from surefoot.records.traces import OUTPUT_FIELDS, THINKING_FIELDS, messages_in, text_of
+from surefoot.records.traces import conversation_of, messages_in, text_of, trace_rows
 from surefoot.text.formats import THINKING_MARKERS
 from surefoot.text.splitter import reply_in, split_output
 
@@ -40,7 +39,7 @@ def recorded(path: Path, on_error: OnError) -> Iterator[RawTrace]:
         yield from read_rollouts(path)
     else:
         name = Path(path.name.removesuffix(".gz")).stem
-        for row in read_rows(path, on_error, plain="text"):
+        for row in trace_rows(path, on_error):
             try:
                 yield rollout_of(row, name)
             except SurefootError as error:
@@ -73,30 +72,30 @@ def _parts(text: str) -> tuple[str, str]:
 
 def rollout_of(row: Row, dataset: str) -> RawTrace:
     def named(*names: str) -> str:
-        value = first_of(row, names)
-        return str(value) if isinstance(value, str | int) else ""
+        values = (row.fields.get(name) for name in names)
+        return next((str(value) for value in values if isinstance(value, str | int) and str(value).strip()), "")
 
-    from_proxy, given = row.fields.get("format") == served.FORMAT, row.fields.get("messages")
+    from_proxy = row.fields.get("format") == served.FORMAT
     if from_proxy and row.fields.get("version") != 1:
         raise SurefootError(f"{row.where}: the record has a format that this release lacks: upgrade surefoot.")
-    messages = messages_in(given)
-    match given:
-        case [*_, {"role": "assistant"} as reply] if not row.fields.keys() & {*THINKING_FIELDS, *OUTPUT_FIELDS}:
-            row = row._replace(fields=row.fields | dict(reply))  # a conversation that holds its reply
+    messages = conversation_of(row) or messages_in(row.fields.get("prompt"))
     thinking, response = _parts(text_of(row))
+    if not response and row.fields.get("thinking"):
+        response = named("response")
     finish = named("finish", "finish_reason") or None
     if (cut := _first_injection(thinking, row.fields.get("injected"))) is not None:
         thinking, response, finish = thinking[:cut], "", "steered"  # what follows is not how the check would have ended
     asked = next((each.get("content") for each in reversed(messages) if each.get("role") == "user"), "")
     if isinstance(asked, list):
         asked = "\n".join(str(part.get("text", "")) for part in asked if isinstance(part, dict))
-    problem = named("problem", "question") or ("" if from_proxy else named("prompt")) or str(asked or "")
+    prompt = "" if from_proxy else named("prompt", "query", "input")
+    problem = named("problem", "question") or ("" if messages_in(prompt) else prompt) or str(asked or "")
     rollout = RawTrace(
         id=named("id") or f"{dataset}-{row.number}",
         model=named("model"),
         dataset=named("dataset", "benchmark") or dataset,
         problem=problem,
-        answer=None if from_proxy else named("answer") or None,
+        answer=None if from_proxy else named("answer", "target") or None,
         messages=messages or None,
         thinking=thinking,
         response=response or (named("answer") if from_proxy and finish != "steered" else None),

@@ -1,0 +1,1 @@
+"""Compare methods on recorded thoughts, with no model."""

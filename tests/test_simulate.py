@@ -1,0 +1,128 @@
+"""`replay --method`: what each method would save and lose, and the traces that `collect --probes` makes for it."""
+
+import json
+
+import pytest
+from bench import adder, arun, rows_of, run, sums
+from scripted import Scripted
+
+from surefoot.presets import DATA, PRESETS
+
+FIRST = "We take 4 * 6 = 24, and 24 - 5 = 19. So the answer is 19.\n\n"
+THINKING = FIRST + "Wait, let me double-check that. " + "It is still the same number. " * 40
+POLICIES = """
+import surefoot
+
+class First(surefoot.Policy):
+    def on_sentence(self, thought):
+        assert "GOLD" not in repr(thought) and "same number" not in thought.text
+        return surefoot.End()
+
+class Wordy(surefoot.Policy):
+    def on_text(self, thought):
+        return surefoot.End(at=thought.sentence.end) if thought.sentence.text.endswith("double-check") else None
+
+class Signals(surefoot.Policy):
+    def on_recheck(self, thought, estimate):
+        return surefoot.Signal("Fine.")
+
+class Curious(surefoot.Policy):
+    def on_recheck(self, thought, estimate):
+        yield surefoot.Probe("Is it hard?")
+        return surefoot.End()
+"""
+
+
+@pytest.fixture(autouse=True)
+def own(tmp_path, monkeypatch):
+    (tmp_path / "simulated.py").write_text(POLICIES)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def row(number, early, right=True, confidence=0.999, **more):
+    trials = [(len(FIRST), early), (200, early), (900, right), (1000, right), (1100, right)]
+    probes = [{"at": at, "answer": "19" if ok else "7", "correct": ok, "confidence": confidence} for at, ok in trials]
+    return {
+        "problem": f"What is {number}?",
+        "thinking": THINKING,
+        "answer": "19",
+        "correct": right,
+        "probes": probes,
+    } | more
+
+
+def replayed(rows, *flags):
+    return run("replay", "-", *flags, stdin="\n".join(map(json.dumps, rows)))
+
+
+def summary(rows, method):
+    return replayed(rows, "--method", method, "--summary", "--json").json["methods"][method]
+
+
+@pytest.mark.parametrize("name", [*PRESETS, "simulated:Wordy", "simulated:Signals"])
+def test_a_method_decides_as_its_preset_or_policy_does(name):
+    rows = [*rows_of(DATA / "examples.jsonl"), row(1, True), row(2, True, thinking=None, text=f"<think>{THINKING}")]
+    alone = replayed(rows, "--json", "--policy" if ":" in name else "--preset", name).out.splitlines()
+    together = replayed(rows, "--json", "--method", f"deer,{name},ftm").out.splitlines()
+    assert len(alone) == 5 and together[1::3] == alone
+
+
+@pytest.mark.parametrize("method", ["deer", "deer-qwen3"])
+def test_saved_lost_and_net_by_model(method):
+    rows = [row(1, True, model="a"), row(2, False, model="a"), row(3, True, False, model="b")]
+    rows += [row(3, False, confidence=0.9, model="b"), row(4, False, answer="1/2", model="b")]
+    everything, a, b = summary(rows, method)["groups"]
+    assert (everything["thoughts"], everything["problems"], everything["left_out"]) == (4, 3, 1)
+    assert a["saved"]["value"] == pytest.approx(1 - (len(FIRST) + 60) / len(THINKING))
+    assert [(each["name"], each["lost"]["value"], each["net"]["value"]) for each in (a, b)] == [
+        ("a", 0.5, -0.5),
+        ("b", 0, 0.5),
+    ]
+    assert b["lost"]["interval"][1] > 0.9
+
+
+def test_an_ending_before_a_labelled_thought_settles_is_lost_and_no_label_is_shown():
+    labels = [([0, 30], None), ([500, 600], None), (None, [5, 30]), (None, None)]
+    rows = [{"thinking": THINKING, "answer": "GOLD", "settled": settled, "loop": loop} for settled, loop in labels]
+    assert summary(rows, "simulated:First")["groups"][0]["lost"]["value"] == 0.5
+
+
+def test_without_grades_only_the_saving_is_estimated():
+    out = replayed([{"thinking": THINKING}], "--method", "budget:tokens=160").out
+    assert f"{1 - 640 / len(THINKING):.1%}" in out and "unknown" in out and "estimates" in out
+
+
+@pytest.mark.parametrize(
+    "method", ["paper", "full-suppress", "random", "nowait", "ftm-selective", "simulated:Signals", "simulated:Curious"]
+)
+def test_what_a_recording_cannot_show_has_no_figures(method):
+    out = replayed([row(1, True)], "--method", method).out
+    assert out.startswith(f"{method} can't be simulated") and "%" not in out
+
+
+def test_a_rival_needs_trial_answers_and_none_agrees_with_itself():
+    assert "collect --probes" in summary([{"thinking": THINKING}], "deer")["not_simulated"]
+    once = row(1, True, probes=[{"at": 5, "answer": "19", "kind": "dense"}])
+    assert replayed([once], "--method", "dynasor", "--json").json["ended_at"] is None
+    assert replayed([row(1, True)], "--method", "dynasor", "--json").json["ended_at"] == 256
+
+
+def test_a_grade_that_cannot_be_read_is_named():
+    ran = replayed([row(1, True), row(2, True, correct="maybe")], "--summary")
+    assert ran.code == 1 and "line 2: 'correct' must be true or false" in ran.err and "All: 1 " in ran.out
+
+
+async def test_collected_trial_answers_are_graded_and_can_be_replayed(tmp_path):
+    async with Scripted("vllm", adder) as server:
+        server.logprob = lambda *_: -0.001
+        words = ("collect", "--engine", server.url, "--problems", sums(tmp_path, 3), "--out", tmp_path / "c")
+        assert (await arun(*words, "--probes")).code == 0
+        asked = len(server.completions)
+        assert (await arun(*words, "--probes")).code == 0 and len(server.completions) == asked
+        assert "probes" in (await arun(*words)).err
+    rows = rows_of(tmp_path / "c" / "traces.jsonl")
+    mistaken = next(each for each in rows if each["problem"] == "Add 12 and 25.")
+    assert [(each["answer"], each["correct"]) for each in mistaken["probes"]] == [("47", False)] * 2 + [("37", True)]
+    assert mistaken["correct"] and mistaken["probes"][0]["confidence"] == pytest.approx(0.999, abs=1e-4)
+    assert summary(rows, "deer")["groups"][0]["lost"]["value"] == pytest.approx(1 / 3)
+    assert "--problems" in run("collect", "--from", "t.jsonl", "--probes", "--out", tmp_path / "d").err
