@@ -1,15 +1,11 @@
 """What a preset would save and lose on labelled traces, by replaying them. Used by the other benchmarks."""
 
 from collections import defaultdict
-from functools import cache
-from types import SimpleNamespace
 
 import numpy as np
 
-from surefoot import Decision
-from surefoot.control.controller import Parts
 from surefoot.control.request import Request
-from surefoot.run.replay import simulate
+from surefoot.simulate.playback import Playback
 from surefoot.text.formats import TAGS
 
 
@@ -17,19 +13,15 @@ def request_of(trace):
     return Request.of(prompt=trace.problem)
 
 
-def remembering(detector, estimator):
-    """For several replays of one trace. They all read the same sentences."""
-    reader = detector.reader()
-    read = SimpleNamespace(read=cache(reader.read))
-    return SimpleNamespace(slow=False, reader=lambda: read), SimpleNamespace(
-        slow=False, estimate=cache(estimator.estimate)
-    )
+def read(trace, detector):
+    """For several replays of one trace."""
+    return Playback(trace.thinking, TAGS, request_of(trace), detector)
 
 
-def acts(trace, parts, policy, answerer=None):
+def acts(playback, estimator, policy, answerer=None):
     """The decisions to suppress or end."""
-    events = simulate(trace.thinking, TAGS, Parts(*parts, policy, request_of(trace)), answerer)
-    return [each for each in events if isinstance(each, Decision) and each.action in ("suppress", "end")]
+    decisions = playback.play(policy, estimator, answerer, None).decisions
+    return [each for each in decisions if each.action in ("suppress", "end")]
 
 
 def outcome(trace, decisions) -> dict:

@@ -70,7 +70,7 @@ def main(folder: Path) -> dict:
                 asked = losses.request_of(trace)
                 parts = {"before": before.parts(asked), "after": after.parts(asked)}
                 for when, (_, estimator, policy, _) in parts.items():
-                    acts = losses.acts(trace, (detector, estimator), policy, always_sure)
+                    acts = losses.acts(losses.read(trace, detector), estimator, policy, always_sure)
                     outcomes[when].append(losses.outcome(trace, acts))
                 for unit in units_of([trace]):
                     row = {when: estimator.estimate(unit).p_unnecessary for when, (_, estimator, *_) in parts.items()}

@@ -68,12 +68,12 @@ def score_tracker(trace, noted) -> Counter:
 
 
 def score_presets(trace, pool, detector) -> dict:
-    parts, found = losses.remembering(detector, Regression(pool)), {}
+    parts, found = (losses.read(trace, detector), Regression(pool)), {}
     for name in PRESETS:
         policy = replace(Steering.of(name), pool=pool).policy()
-        found[name] = losses.acts(trace, parts, policy, always_sure)  # the worst case
-    found["no probes"] = losses.acts(trace, parts, replace(Steering.of(), pool=pool).policy())
-    found["always-end"] = losses.acts(trace, parts, EndBlindly())
+        found[name] = losses.acts(*parts, policy, always_sure)  # the worst case
+    found["no probes"] = losses.acts(*parts, replace(Steering.of(), pool=pool).policy())
+    found["always-end"] = losses.acts(*parts, EndBlindly())
     return {name: losses.outcome(trace, decisions) for name, decisions in found.items()}
 
 
