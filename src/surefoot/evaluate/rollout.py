@@ -38,14 +38,18 @@ class Setup:
     """NoWait's tokens."""
 
     def messages(self, problem: Problem) -> Messages:
-        """The usual instruction stands for each task's own."""
-        task = TASKS[problem.task]
-        instruction = task.instruction if self.instruction == INSTRUCTION else self.instruction
-        added = "\n\n".join(filter(None, [task.material(problem), instruction]))
-        if not problem.messages:
-            return messages_for(problem.problem, added, self.system)
-        lead = self.system and problem.messages[0]["role"] != "system"
-        return [{"role": "system", "content": self.system}] * bool(lead) + [*followed_by(problem.messages, added)]
+        return chat_for(problem, self.instruction, self.system)
+
+
+def chat_for(problem: Problem, instruction: str, system: str | None) -> Messages:
+    """The usual instruction stands for each task's own."""
+    task = TASKS[problem.task]
+    instruction = task.instruction if instruction == INSTRUCTION else instruction
+    added = "\n\n".join(filter(None, [task.material(problem), instruction]))
+    if not problem.messages:
+        return messages_for(problem.problem, added, system)
+    lead = system and problem.messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}] * bool(lead) + [*followed_by(problem.messages, added)]
 
 
 def messages_for(problem: str, instruction: str, system: str | None) -> Messages:

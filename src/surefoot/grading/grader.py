@@ -22,7 +22,9 @@ _START_SECONDS = 300.0
 _TAIL = 2000  # characters of an answer with no box in which one is looked for
 _VERBATIM = ("tools", "json", "code")  # in which a tag may be data
 _LETTER = re.compile(r"\(?([A-J])\)?")
-_WORDS = re.compile(r"(?![xyz]+$|[abc]{2}$|abc$|[mn]+$|[pq]+$|pi$)[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")  # xy is a product
+_FORMULA = re.compile(r"[A-Z]\s*[-+*/^]\s*(?:[A-Z]\b|\d)")
+_PRODUCT = r"[xyz]+$|[abc]{2}$|abc$|[mn]+$|[pq]+$|pi$|[b-df-hj-np-tv-xz]{2}$"
+_WORDS = re.compile(rf"(?!{_PRODUCT})[^\W\d_]{{2,}}(?:[ '-][^\W\d_]+)*")
 
 
 class Grade(NamedTuple):
@@ -118,7 +120,8 @@ class Grader:
         box = last_box(answer := words.unwrapped(answer))
         if box == "" or (box is None and not (complete and answer.strip())):
             return _ready(Grade("no_answer"))
-        if letter := _LETTER.fullmatch(words.plain(reference)):
+        formula = box and _FORMULA.match(box) and words.stated(answer)[:1] == [words.plain(box)]
+        if (letter := _LETTER.fullmatch(words.plain(reference))) and not formula:
             if chosen := words.letter_in(answer, complete=complete):
                 return _ready(Grade("correct" if chosen == letter[1] else "wrong", chosen))
             if box is None:

@@ -78,7 +78,9 @@ class TextTask(BaseTask):
         return "correct" if any(self.same(given, as_text(each), grader) for each in accepted) else "wrong"
 
     def same(self, first: str, second: str, grader: "Grader") -> bool:
-        return words.normal(first) == words.normal(second)
+        if words.normal(first) == words.normal(second):
+            return True
+        return all(map(words.is_value, (first, second))) and grader.same(first, second)
 
     def probe(self, format: Format) -> Probe:
         return Probe("\n**Final Answer**\nIn a few words: \\boxed{", max_tokens=32)

@@ -29,8 +29,8 @@ def unwrapped(answer: str) -> str:
     """Without a thought in the tags of a family that surefoot doesn't know, and out of any answer tags."""
     if opening := _FOREIGN.match(answer):
         closing = _ANY_TAG.search(answer, opening.end())
-        answer = answer[closing.end() :] if closing else ""
-    wrapped = _WRAPPED.findall(answer)
+        answer = answer[closing.end() :] if closing else answer * ("[" in opening[0])  # which may be a heading
+    wrapped = [each for each in _WRAPPED.findall(answer) if each.strip()]
     return str(wrapped[-1]) if wrapped else answer
 
 
@@ -43,6 +43,11 @@ def normal(text: str) -> str:
     """Case, spacing, a leading article and closing punctuation don't count. Signs do: C is not C++."""
     text = " ".join(unicodedata.normalize("NFKC", plain(text)).casefold().replace("’", "'").split())
     return re.sub(r"^(?:the|an?) (?=\w\w)", "", text.strip("\"'“” ").rstrip(".!。\"'”"))
+
+
+def is_value(text: str) -> bool:
+    """Whether it is a number or a formula, which can be written in many ways."""
+    return bool(re.search(r"\d", text)) and not re.search(r"[^\W\d_]{2}", re.sub(r"\\[A-Za-z]+", "", text))
 
 
 def stated(answer: str, complete: bool = True) -> list[str]:

@@ -101,6 +101,8 @@ class Layout:
             self._answer: str | None = "solution"
         else:
             self._answer = self.column(("correctanswer",) * choices.lists_wrong_answers(self._options) + _ANSWER)
+        if not task and self._options[:1] == ["a"] and not self._answers_name_options(rows):
+            self._options = []
         named = {str(row.fields["task"]).strip().lower() for row in rows if not is_blank(row.fields.get("task"))}
         self._by_row = bool(not task and named and named <= set(TASKS))
         signs = {
@@ -137,11 +139,21 @@ class Layout:
                 parts["row"] = json.loads(json.dumps(row.fields, default=str))
         except (ValueError, RecursionError) as error:
             guessed = len(self._signs) == 1 and not self._by_row
-            hint = f" Its columns make the task {self._task}, unless you give --task." * guessed
+            hint = f" Its columns make the task {self._task}, unless you give --task, or each row a 'task'." * guessed
             raise SurefootError(f"{row.where}: {error}.{hint}") from error
         for part in parts.values():
             _checked(as_text(part), row)
         return Problem(benchmark, name, task=task, **parts)
+
+    def _answers_name_options(self, rows: list[Row]) -> bool:
+        """Columns called a and b may as well be a problem's numbers."""
+        named = [
+            as_text(answer).strip("(). ").lower() in self._options
+            or as_text(answer) in (as_text(row.fields.get(name)) for name in self._options)
+            for row in rows
+            if not is_blank(answer := row.fields.get(self._answer or ""))
+        ]
+        return len(self._options) > 3 or not named or 2 * sum(named) > len(named)
 
     def _answered_options(self, rows: list[Row]) -> Iterator[tuple[Any, choices.Options]]:
         for row in rows if self._options else ():
@@ -220,8 +232,9 @@ class Layout:
         else:
             labelled = choices.options_in(row.fields, self._options)
             options = list(labelled.values())
-            if need_answer and (value := self._value(row, self._answer)) is not None:
-                place = choices.place_of(value, labelled, self._ways)
+            with suppress(*() if need_answer else (ValueError,)):
+                if (value := self._value(row, self._answer)) is not None:
+                    place = choices.place_of(value, labelled, self._ways)
         listed = "\n".join(f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False))
         answer = "" if place is None else ascii_uppercase[place]
         parts = {"problem": f"{text}\n\n{listed}", "options": tuple(options), "answer": answer}

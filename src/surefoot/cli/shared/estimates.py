@@ -48,7 +48,7 @@ def print_estimates(estimates: Estimates, names: Sequence[str]) -> None:
         first = group[0]
         title = "All" if first.group == ALL else f"{first.group[0].capitalize()} {first.group[1]}"
         rest = f", without {first.left_out:,} that can't be scored" * bool(first.left_out)
-        rest += ", which have no grades to tell a loss by" * (first.lost is None)
+        rest += ", with no labels or graded whole-number answers to tell a loss by" * (first.lost is None)
         show(f"{title}: {first.thoughts:,} thoughts on {first.problems:,} problems{rest}", bold=True)
         rows = [["method", "saved", "lost", "net"]]
         for name, each in zip(found, group, strict=True):

@@ -9,7 +9,7 @@ from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import SurefootError
 from surefoot.evaluate import benchmarks
 from surefoot.evaluate.evaluation import cap_for
-from surefoot.evaluate.rollout import INSTRUCTION, messages_for, seed_for
+from surefoot.evaluate.rollout import INSTRUCTION, chat_for, seed_for
 from surefoot.jobs import replicas
 from surefoot.jobs.progress import Progress
 from surefoot.jobs.schedule import Job, Permits, Schedule
@@ -37,8 +37,12 @@ class ProblemSet:
     def of(cls, given: str, data: Path | None, limit: int | None, notify: Callable[[str], None]) -> "ProblemSet":
         name, path = benchmarks.locate(given, data, notify, benchmarks.NAMED | benchmarks.TRAINING)
         problems = cls(name, path, limit, shuffled=name in benchmarks.TRAINING)
-        for _ in read_problems(path, name, need_answer=False):  # so that a bad line shows before any work is done
-            pass
+        for each in read_problems(path, name, need_answer=False):  # so that a bad line shows before any work is done
+            if each.task in ("tools", "json", "code"):
+                raise SurefootError(
+                    f"{path}: problem {each.id} has the task {each.task}, and rollouts are collected only for problems "
+                    "whose answer goes in a box. Record such traffic with the proxy, and give that as --from."
+                )
         return problems
 
     def __iter__(self) -> Iterator[Problem]:
@@ -137,7 +141,7 @@ def _name(problem: Problem, sample: int) -> str:
 
 async def _roll_out(plan: CollectSettings, job: Job, engine: Engine, slot: int | None, progress: Progress) -> RawTrace:
     problem = job.problem
-    messages = messages_for(problem.problem, plan.instruction, plan.system)
+    messages = chat_for(problem, plan.instruction, plan.system)
     counted = 0
 
     def count(_: object) -> None:
