@@ -62,7 +62,10 @@ PROBES = {
 
 def traces():
     found = {f"own/{name}": {"messages": ASKED} | row for name, row in OWN.items()}
-    for file in (files("surefoot") / "data" / "examples.jsonl", *sorted((HERE.parent / "cases").glob("not-yet*.jsonl"))):
+    for file in (
+        files("surefoot") / "data" / "examples.jsonl",
+        *sorted((HERE.parent / "cases").glob("not-yet*.jsonl")),
+    ):
         found |= {f"{file.name.removesuffix('.jsonl')}/{row['id']}": row for row in rows_in(file)}
     return found
 
