@@ -19,6 +19,7 @@ from surefoot.text.boxes import last_box
 
 SECONDS = 10.0
 _START_SECONDS = 300.0
+_THREADS = "surefoot-grader"
 _TAIL = 2000  # characters of an answer with no box in which one is looked for
 _VERBATIM = ("tools", "json", "code")  # in which a tag may be data
 _LETTER = re.compile(r"\(?([A-J])\)?")
@@ -78,7 +79,7 @@ class Grader:
         require_extra("Grading", "eval", "math_verify")
         self.seconds, self._run_code, self._own, self._closed = seconds, run_code, own, False
         self._turn = threading.Lock()  # a user's grader need not be safe for threads
-        self._threads = ThreadPoolExecutor(workers)
+        self._threads = ThreadPoolExecutor(workers, _THREADS)
         self._workers: dict[int, _Worker] = {}  # by thread
 
     def __enter__(self) -> "Grader":
@@ -134,6 +135,8 @@ class Grader:
         return self._threads.submit(self._judge, reference, box or answer[-_TAIL:], box is not None)
 
     def same(self, first: str, second: str) -> bool:
+        if threading.current_thread().name.startswith(_THREADS):  # which would wait for itself
+            return self._judge(first, second, True).verdict == "correct"
         return self._threads.submit(self._judge, first, second, True).result().verdict == "correct"
 
     def _judge(self, reference: str, given: str, boxed: bool, again: bool = True) -> Grade:
