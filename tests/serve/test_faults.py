@@ -187,7 +187,7 @@ async def test_a_failed_health_check_moves_a_silent_request_only_if_there_is_a_b
     upstreams = [Upstream() for _ in range(replicas)]
     async with serving(*upstreams, check_seconds=0.05) as proxy:
         for upstream in upstreams:
-            upstream.pause = 1.5
+            upstream.pause = 3  # silences are looked at once a second, and one is timed from the first look
         asked = asyncio.create_task(proxy.ask(stream=True, surefoot="paper", max_tokens=FIRST + 5))
         await until(lambda: any(upstream.legs for upstream in upstreams))
         next(upstream for upstream in upstreams if upstream.legs).broken["/v1/models"] = 503
