@@ -1,5 +1,6 @@
 """Problem files as they are really saved, and the named sets."""
 
+import csv
 import gzip
 import json
 
@@ -49,6 +50,24 @@ def test_every_form_reads_the_same(name, tmp_path):
             pyarrow.Table.from_pylist([r | {"id": str(r["id"])} for r in ROWS]), tmp_path / name
         )
     assert read(tmp_path / name) == [(str(row["id"]), row["problem"], row["answer"]) for row in ROWS]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+@pytest.mark.parametrize(("before", "after"), [([], []), ([], ["", ""]), ([""], [])])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_one_column_reads_as_json_lines_do(name, before, after, delimiter, tmp_path):
+    asked = ["Which is a verb: cat, input, or red?", 'Is "x; y"\nequal to 1,000?', "1,5", *map(str, range(30))]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"question": each}) for each in asked))
+    with (tmp_path / name).open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(
+            [*before, each, *after] for each in ["Mine", "Question", *asked]
+        )
+    assert list(read_problems(tmp_path / name, "set")) == list(read_problems(tmp_path / "a.jsonl", "set"))
+
+
+def test_a_title_that_is_a_columns_name_is_no_header(tmp_path):
+    (tmp_path / "a.csv").write_text("Problem\n\nID,Question,Final Answer\nx,Why?,7\n")
+    assert read(tmp_path / "a.csv") == [("x", "Why?", "7")]
 
 
 @pytest.mark.parametrize(

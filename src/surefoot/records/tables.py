@@ -23,6 +23,8 @@ from surefoot.records.rows import (
 )
 
 _TITLE_LINES = 20
+_DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"  # with one column, a comma is text
+_NAME = re.compile(r'\s*(?:"[\w .#()-]*"|[\w.#-]*(?: [\w#()]+)?)\s*')
 _DECIMAL_COMMA = re.compile(r"-?[0-9][0-9.\s]*,[0-9]+")
 
 
@@ -64,9 +66,9 @@ def _plain(where: str, number: int, fields: dict[str, Any], on_error: OnError) -
 def _csv(path: Path, wanted: tuple[str, ...], on_error: OnError) -> Iterator[Row]:
     with open_text(path, str(path)) as file:
         lines = lines_of(file, str(path))
-        line, first, delimiter = _find_header(lines, wanted, path)
-        literal = delimiter == "\t" and '"' not in first and _quotes_are_text(path, line)
-        records = _records(chain([first], lines), line, delimiter, literal, path)
+        line, read, delimiter = _find_header(lines, wanted, path)
+        literal = delimiter == "\t" and '"' not in read[0] and _quotes_are_text(path, line)
+        records = _records(chain(read, lines), line, delimiter, literal, path)
         (_, header), number = next(records), 0
         for where, cells in records:
             if not any(map(str.strip, cells)) or cells == header:
@@ -135,15 +137,22 @@ def _spans_rows(cell: str) -> bool:
     return len(lines) > 1 and ("\t" in lines[0].lstrip() or "\t" in lines[-1].lstrip())
 
 
-def _find_header(lines: Iterator[str], wanted: tuple[str, ...], path: Path) -> tuple[int, str, str]:
-    """Its number, its text and its delimiter."""
+def _find_header(lines: Iterator[str], wanted: tuple[str, ...], path: Path) -> tuple[int, list[str], str]:
+    """Its number, the lines that were read from it on, and its delimiter."""
+    read, alone = list[str](), None
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
-        for delimiter in ",;\t|":
-            names = [plain_name(name) for name in line.split(delimiter)]
-            if sum(map(bool, names)) > 1 and set(names) & set(wanted):
-                return number, line, delimiter
-    other = "id" if wanted[0] == "label" else "answer"
-    raise SurefootError(f"{path}, line 1: expected a header with a column '{wanted[0]}', and one for the {other}.")
+        read.append(line)
+        for delimiter in _DELIMITERS:
+            cells = line.split(delimiter)
+            names = [name for name in map(plain_name, cells) if name]
+            # A name on its own is only a title if a line of nothing but names follows.
+            if len(names) > 1 and set(names) & set(wanted) and (not alone or all(map(_NAME.fullmatch, cells))):
+                return number, [line], delimiter
+        if not alone and plain_name(line) in wanted:
+            alone = number, next((each for each in _DELIMITERS if each in line), _NO_DELIMITER)
+    if not alone:
+        raise SurefootError(f"{path}, line 1: expected a header with a column '{wanted[0]}'.")
+    return alone[0], read[alone[0] - 1 :], alone[1]
 
 
 def _parquet(path: Path) -> Iterator[Row]:
