@@ -1,5 +1,6 @@
 """Tables whose quotes, names or size could be misread."""
 
+import csv
 import gzip
 import tracemalloc
 
@@ -54,6 +55,45 @@ def test_a_tsv_from_a_spreadsheet_is_unquoted(tmp_path, cell):
 def test_an_ambiguous_row_is_named(tmp_path, name, text, said):
     with pytest.raises(SurefootError, match=f"{name}, {said}"):
         read(tmp_path, name, text)
+
+
+@pytest.mark.parametrize(
+    "closing",
+    [
+        ",Total,42",
+        "TOTAL,2,",
+        'Grand total:,,"1,234.50"',
+        ",Total: 2,",
+        ",Sum,=SUM(C2:C3)",
+        "Total,2,9\n,Average,45%\n,,",
+    ],
+)
+def test_a_closing_total_is_named_and_not_read(tmp_path, closing):
+    errors = []
+    found = read(tmp_path, "a.csv", f"id,problem,answer\na,A,1\nb,B,2\n{closing}\n", on_error=errors.append)
+    assert [each["problem"] for each in found] == ["A", "B"] and len(errors) == 1 + ("Average" in closing)
+    assert "a.csv, line 4: this looks like a spreadsheet's total" in str(errors[0])
+
+
+def test_a_subtotal_is_named_wherever_it_is(tmp_path):
+    with pytest.raises(SurefootError, match="line 3: this looks like a spreadsheet's total"):
+        read(tmp_path, "a.tsv", f"{HEAD}A\t1\nSubtotal\t1\nB\t2\n")
+
+
+@pytest.mark.parametrize(
+    "real",
+    [
+        "1,Total 3 and 4,7",
+        "1,Total,Gesamt",
+        "total,1+2,3",
+        "sum,4,4",
+        '1,"Sum: 1, 2",3',
+        "1,Total,5\n2,Mean,4\n3,Cat,3",
+    ],
+)
+def test_a_real_problem_is_not_taken_for_a_total(tmp_path, real):
+    found = read(tmp_path, "a.csv", f"id,problem,answer\na,A,1\n{real}\n")
+    assert [list(each.values()) for each in found[1:]] == list(csv.reader(real.splitlines()))
 
 
 def test_only_the_ambiguous_row_is_lost(tmp_path):

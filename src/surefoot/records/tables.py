@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError, require_extra
+from surefoot.records.cells import is_blank
 from surefoot.records.rows import (
     ESCAPED,
     MAX_LINE,
@@ -25,6 +26,11 @@ from surefoot.records.rows import (
 _TITLE_LINES = 20
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"  # with one column, a comma is text
 _NAME = re.compile(r'\s*(?:"[\w .#()-]*"|[\w.#-]*(?: [\w#()]+)?)\s*')
+_TOTAL = re.compile(
+    r"(?:(?i:(?:grand |sub-? ?)?totals?)|Sum|Average|Mean|Count|Totale|Totaal|Summe|Gesamt|Итого|合[计計]|总计)"
+    r"\s*(?::\s*\d*)?"
+)
+_FIGURE = re.compile(r"[-(]?[$€£]?\d+(?:[.,/]\d+|\s\d{3})*(?:E[-+]\d+)?\)?\s?[%€]?|-|=[A-Z]+\(.*|#[A-Z/0]+[!?]")
 _DECIMAL_COMMA = re.compile(r"-?[0-9][0-9.\s]*,[0-9]+")
 
 
@@ -43,7 +49,7 @@ def read_table(path: Path, wanted: tuple[str, ...], on_error: OnError = fail) ->
     if ".parquet" in suffixes:
         rows = _parquet(path)
     elif suffixes & {".csv", ".tsv"}:
-        rows = _csv(path, wanted, on_error)
+        rows = _without_totals(_csv(path, wanted, on_error), on_error)
     else:
         rows = read_rows(path, on_error)
     for row in rows:
@@ -85,6 +91,29 @@ def _csv(path: Path, wanted: tuple[str, ...], on_error: OnError) -> Iterator[Row
                 if delimiter == ";":
                     cells = [Ambiguous(cell) if _DECIMAL_COMMA.fullmatch(cell.strip()) else cell for cell in cells]
                 yield from row_of(where, number, zip(header, cells, strict=False), str.strip, on_error)
+
+
+def _without_totals(rows: Iterator[Row], on_error: OnError) -> Iterator[Row]:
+    """A total is a label with nothing but figures beside it. One that other rows follow may be a real row."""
+    held = list[Row]()
+
+    def name(row: Row) -> None:
+        cause = "this looks like a spreadsheet's total"
+        on_error(SurefootError(f"{row.where}: {cause}, so remove it, or if it is none, save the file as JSON Lines."))
+
+    for row in rows:
+        words = [
+            cell for cell in map(str.strip, row.fields.values()) if not (is_blank(cell) or _FIGURE.fullmatch(cell))
+        ]
+        if not (len(words) == 1 and _TOTAL.fullmatch(words[0])):
+            yield from (*held, row)
+            held.clear()
+        elif words[0].lower().startswith("sub"):
+            name(row)
+        else:
+            held.append(row)
+    for row in held:
+        name(row)
 
 
 def _records(
