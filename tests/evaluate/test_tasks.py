@@ -19,7 +19,7 @@ from surefoot.evaluate import benchmarks, packaged, seen
 from surefoot.grading.grader import Grader
 from surefoot.grading.tasks import TASKS
 from surefoot.records.problems import read_problems
-from surefoot.records.runs import Folder
+from surefoot.records.runs import Folder, Problem
 from surefoot.text.formats import FORMATS, TAGS
 from surefoot.text.splitter import answer_of
 
@@ -244,6 +244,15 @@ def test_a_worker_that_was_killed_while_idle_is_replaced():
         (worker,) = set(psutil.Process().children()) - before
         worker.kill()
         assert own.same("8", "16/2")
+
+
+@pytest.mark.parametrize("task", ["text", "math"])
+def test_a_task_that_compares_values_never_waits_for_its_own_thread(task, monkeypatch):
+    monkeypatch.setitem(TASKS, "other", TASKS[task])
+    problem = Problem("set", "1", "?", "0.5", task="other")
+    with Grader(workers=1, seconds=60) as alone:
+        grades = [alone.grade_problem(problem, f"\\boxed{{{each}}}") for each in ("1/2", "1/3")]
+        assert [each.result(120).verdict for each in grades] == ["correct", "wrong"]
 
 
 def answering(answer):

@@ -19,7 +19,6 @@ from surefoot.text.boxes import last_box
 
 SECONDS = 10.0
 _START_SECONDS = 300.0
-_THREADS = "surefoot-grader"
 _TAIL = 2000  # characters of an answer with no box in which one is looked for
 _VERBATIM = ("tools", "json", "code")  # in which a tag may be data
 _LETTER = re.compile(r"\(?([A-J])\)?")
@@ -79,7 +78,9 @@ class Grader:
         require_extra("Grading", "eval", "math_verify")
         self.seconds, self._run_code, self._own, self._closed = seconds, run_code, own, False
         self._turn = threading.Lock()  # a user's grader need not be safe for threads
-        self._threads = ThreadPoolExecutor(workers, _THREADS)
+        # A task may wait for Math-Verify, whose threads run only `_judge` and so wait for no pool.
+        self._tasks = ThreadPoolExecutor(workers, "surefoot-grader")
+        self._maths = ThreadPoolExecutor(workers, "surefoot-math-verify")
         self._workers: dict[int, _Worker] = {}  # by thread
 
     def __enter__(self) -> "Grader":
@@ -87,10 +88,12 @@ class Grader:
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._tasks, self._maths):
+            pool.shutdown(wait=False, cancel_futures=True)
         for worker in list(self._workers.values()):
             worker.process.kill()
-        self._threads.shutdown()
+        for pool in (self._tasks, self._maths):
+            pool.shutdown()
         for worker in self._workers.values():
             worker.stop()
 
@@ -104,7 +107,7 @@ class Grader:
         """`answer` is what follows the thinking in `raw`."""
         if problem.task == "math" and problem.answer and not self._own:
             return self.grade(answer, problem.answer, complete)
-        return self._threads.submit(self._by_task, problem, answer, complete, raw)
+        return self._tasks.submit(self._by_task, problem, answer, complete, raw)
 
     def _by_task(self, problem: Problem, answer: str, complete: bool, raw: str) -> Grade:
         task = TASKS[problem.task]
@@ -132,12 +135,10 @@ class Grader:
             return _ready(Grade("correct" if words.normal(given) == words.normal(reference) else "wrong", given))
         if box == reference:
             return _ready(Grade("correct", box))
-        return self._threads.submit(self._judge, reference, box or answer[-_TAIL:], box is not None)
+        return self._maths.submit(self._judge, reference, box or answer[-_TAIL:], box is not None)
 
     def same(self, first: str, second: str) -> bool:
-        if threading.current_thread().name.startswith(_THREADS):  # which would wait for itself
-            return self._judge(first, second, True).verdict == "correct"
-        return self._threads.submit(self._judge, first, second, True).result().verdict == "correct"
+        return self._maths.submit(self._judge, first, second, True).result().verdict == "correct"
 
     def _judge(self, reference: str, given: str, boxed: bool, again: bool = True) -> Grade:
         thread = threading.get_ident()
