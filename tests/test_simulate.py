@@ -3,10 +3,11 @@
 import json
 
 import pytest
-from bench import adder, arun, rows_of, run, sums
-from scripted import Scripted
+from bench import adder, arun, rows_of, run, sums, write_rows
+from scripted import CHATML, Scripted
 
 from surefoot.presets import DATA, PRESETS
+from surefoot.text.formats import HARMONY, TAGS
 
 FIRST = "We take 4 * 6 = 24, and 24 - 5 = 19. So the answer is 19.\n\n"
 THINKING = FIRST + "Wait, let me double-check that. " + "It is still the same number. " * 40
@@ -126,3 +127,79 @@ async def test_collected_trial_answers_are_graded_and_can_be_replayed(tmp_path):
     assert mistaken["correct"] and mistaken["probes"][0]["confidence"] == pytest.approx(0.999, abs=1e-4)
     assert summary(rows, "deer")["groups"][0]["lost"]["value"] == pytest.approx(1 / 3)
     assert "--problems" in run("collect", "--from", "t.jsonl", "--probes", "--out", tmp_path / "d").err
+
+
+TOOL = {"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}
+TOOLS = {"tools": [TOOL], "answer": [{"name": "note", "arguments": {"n": 19}}]}
+CODE = {"tests": "assert f() == 19"}
+CALL = '<tool_call>{"name": "note", "arguments": {"n": N}}</tool_call>'
+FUNCTION = "```python\ndef f():\n    return N\n```"
+
+
+async def collected(folder, rows, reply, probe, *flags, format=TAGS):
+    """The model writes `reply` with 19 for N, but with 7 if it is asked early in its thought."""
+
+    def model(prompt):
+        if FIRST.strip() not in prompt:
+            return f"{format.opener}{THINKING}{format.closers[0]}{reply.replace('N', '19')}"
+        assert prompt.endswith(probe) and ("note" in prompt) == ("tools" in rows[0])
+        rest = reply.removeprefix(probe.rpartition("\n\n")[2]) if "```" in probe else reply.rpartition(probe[-7:])[2]
+        return rest.replace("N", "19" if "same number" in prompt else "7")
+
+    template = CHATML if format is TAGS else "<|start|>user<|message|>{}<|end|><|start|>assistant"
+    async with Scripted("vllm", model, template=template) as server:
+        render = server._render
+        server._render = lambda body: json.dumps(body.get("tools", "")) + render(body)
+        file = write_rows(folder / "p.jsonl", [{"question": "What is left?"} | each for each in rows])
+        ran = await arun("collect", "--engine", server.url, "--problems", file, "--out", folder / "c", *flags)
+    assert ran.code == 0, ran.err
+    return rows_of(folder / "c" / "traces.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("given", "reply", "probe", "correct", "flags"),
+    [
+        (TOOLS, CALL, TAGS.ending, True, ()),
+        ({"tools": [TOOL]}, CALL, TAGS.ending, None, ()),
+        (TOOLS, '<|start|>assistant<|channel|>commentary to=functions.note<|message|>{"n": N}', "assistant", True, ()),
+        ({"schema": {"type": "object"}, "answer": {"n": 19}}, '```json\n{"n": N}\n```', "```json\n", True, ()),
+        ({}, '```json\n{"n": N}\n```', "```json\n", None, ("--task", "json")),
+        (CODE, FUNCTION, "```python\n", True, ("--run-code",)),
+        ({"answer": "Room 19"}, "\\boxed{room N}", "In a few words: \\boxed{", True, ()),
+        ({}, "\\boxed{N}", "**\n\\boxed{", None, ("--task", "math")),
+    ],
+)
+async def test_each_task_is_collected_probed_and_scored_in_its_own_way(given, reply, probe, correct, flags, tmp_path):
+    format = HARMONY if "<|channel|>" in reply else TAGS
+    (trace,) = await collected(tmp_path, [given], reply, probe, "--probes", *flags, format=format)
+    assert (trace.get("tools"), trace.get("schema")) == (given.get("tools"), given.get("schema"))
+    assert (trace["response"], trace.get("correct")) == (reply.replace("N", "19"), correct)
+    late = ["same number" in THINKING[: each["at"]] for each in trace["probes"]]
+    assert [each["correct"] for each in trace["probes"]] == late and set(late) == {False, True}
+    assert [("19" in each["answer"], round(each["confidence"], 3)) for each in trace["probes"]] == [
+        (each, 0.999) for each in late
+    ]
+    lost = [summary([trace], each)["groups"][0]["lost"]["value"] for each in ("deer", "budget:tokens=200")]
+    assert lost == [1, 0]
+
+
+async def test_a_choice_is_probed_for_its_letter(tmp_path):
+    given = {"options": ["red", "blue"], "answer": "B"}
+    (trace,) = await collected(tmp_path, [given], "\\boxed{B}", "option is \\boxed{", "--probes")
+    assert {(each["answer"], each["correct"]) for each in trace["probes"]} == {("B", True)}
+
+
+async def test_code_is_not_run_unless_that_is_asked_for(tmp_path):
+    reply = f"```python\nopen({str(tmp_path / 'ran')!r}, 'w')\n```"
+    (trace,) = await collected(tmp_path, [CODE], reply, "```python\n", "--probes")
+    assert "correct" not in trace and {each["correct"] for each in trace["probes"]} == {None}
+    assert not (tmp_path / "ran").exists() and summary([trace], "deer")["groups"][0]["lost"] is None
+
+
+async def test_one_question_with_other_tools_is_another_problem_and_is_graded_without_probes(tmp_path):
+    other = {"tools": [TOOL, {"name": "more"}], "answer": []}
+    traces = await collected(tmp_path, [TOOLS, other, TOOLS], CALL, "")
+    assert sorted((len(each["tools"]), each["correct"]) for each in traces) == [(1, True), (2, False)]
+    async with Scripted("vllm", adder) as server:
+        ran = await arun("collect", "--engine", server.url, "--problems", tmp_path / "p.jsonl", "--out", tmp_path / "d")
+    assert "leaves out tools" in ran.err and not server.prompts

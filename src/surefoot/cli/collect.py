@@ -7,15 +7,13 @@ from typing import Any
 
 import click
 
-from surefoot.cli.shared import options, stages
+from surefoot.cli.shared import grading, options, stages
 from surefoot.cli.shared.outputs import files_of
 from surefoot.cli.shared.running import resumable
 from surefoot.cli.shared.terminal import Complaints, show
 from surefoot.errors import SurefootError
-from surefoot.grading.grader import Grader
 from surefoot.jobs.progress import Progress
 from surefoot.learn.sources.collect import CollectSettings, collect
-from surefoot.learn.sources.probing import TrialRecorder
 from surefoot.learn.sources.store import CorpusStore, open_store
 from surefoot.presets import Steering
 from surefoot.records.outputs import require_apart
@@ -33,6 +31,7 @@ from surefoot.records.outputs import require_apart
 )
 @click.option("--limit", type=stages.COUNT, help="Only so many problems, or traces, of each source.")
 @click.option("--probes", is_flag=True, help="Record graded trial answers along each thought, for `replay --method`.")
+@grading.run_code
 @stages.collecting
 @stages.concurrency
 @options.detector
@@ -58,9 +57,7 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
 
 
 async def _collect(plan: CollectSettings, store: CorpusStore, given: stages.Given) -> int:
+    detector = Steering.of(detector=given["detector"]).detector if given["probes"] else None
+    plan = replace(plan, probes=detector, run_code=given["run_code"])
     async with AsyncExitStack() as stack:
-        progress = Progress()
-        if given["probes"]:
-            detector = Steering.of(detector=given["detector"]).detector
-            plan = replace(plan, probe=TrialRecorder(detector, stack.enter_context(Grader()), progress))
-        return await collect(plan, store, await stages.open_engines(stack, given), progress)
+        return await collect(plan, store, await stages.open_engines(stack, given), Progress())

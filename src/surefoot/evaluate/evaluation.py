@@ -83,7 +83,7 @@ async def evaluate(plan: EvalSettings, progress: Progress) -> int:
             elif method.kind.startswith("deer"):
                 await replicas.require_logprobs(engines[0], method.kind)
         if with_tools := next((problem for problem in problems if problem.tools), None):
-            await _require_tools(engines[0], setup, with_tools)
+            await replicas.require_tools(engines[0], setup.messages(with_tools), with_tools.tools)
         pool = digest_of(plan.pool or POOL)
         methods = {method.name: method.describe(setup.sampling.max_tokens, pool) for method in plan.methods}
         settings = await _settings(plan, setup, engines)
@@ -101,13 +101,6 @@ def _size(problem: Problem) -> int:
     """In bytes, roughly."""
     more = [each for each in (problem.messages, problem.tools, problem.schema) if each]
     return len(problem.problem.encode()) + sum(len(json.dumps(each)) for each in more)
-
-
-async def _require_tools(engine: Engine, setup: Setup, problem: Problem) -> None:
-    messages = setup.messages(problem)
-    prompt = await engine.render(messages, problem.tools)
-    if prompt == await engine.render(messages):
-        raise SurefootError(f"The chat template of {engine.model} leaves out tools, so the model could call none.")
 
 
 def cap_for(engines: Sequence[Engine]) -> int:

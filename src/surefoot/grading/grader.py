@@ -97,8 +97,11 @@ class Grader:
         for worker in self._workers.values():
             worker.stop()
 
+    def may_grade(self, problem: Problem) -> bool:
+        return bool(not problem.tests or self._run_code or self._own)
+
     def admit(self, problem: Problem) -> None:
-        if problem.tests and not (self._run_code or self._own):
+        if not self.may_grade(problem):
             raise SurefootError(
                 "Grading these problems runs the model's code with your rights, and in no sandbox: give --run-code."
             )

@@ -6,8 +6,9 @@ from contextlib import AsyncExitStack, aclosing
 from hashlib import blake2b
 
 from surefoot.control.legs import Delta
+from surefoot.control.request import Messages
 from surefoot.engines import connect
-from surefoot.engines.base import Engine, Sampling
+from surefoot.engines.base import Engine, Sampling, Tools
 from surefoot.engines.network import server_root
 from surefoot.errors import EngineError, SurefootError
 from surefoot.text.formats import left_closed
@@ -69,6 +70,11 @@ async def check(engine: Engine, url: str, model: str | None, template: str) -> N
 async def require_logprobs(engine: Engine, method: str) -> None:
     if not any(delta.logprobs for delta in await _try_out(engine, logprobs=True)):
         raise SurefootError(f"{method} needs log-probabilities, and this {engine.kind} gives none.")
+
+
+async def require_tools(engine: Engine, messages: Messages, tools: Tools) -> None:
+    if await engine.render(messages, tools) == await engine.render(messages):
+        raise SurefootError(f"The chat template of {engine.model} leaves out tools, so the model could call none.")
 
 
 async def _try_out(engine: Engine, logprobs: bool = False) -> list[Delta]:

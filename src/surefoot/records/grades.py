@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from surefoot.errors import SurefootError
+from surefoot.records.problems import TASKS
 from surefoot.records.traces import DEER, Trace
 
 _WHOLE_NUMBER = re.compile(r"-?\d+(\.0)?")
@@ -34,11 +35,13 @@ def grades_of(trace: Trace) -> Grades | None:
     fields = trace.fields
     if not trace.probes:
         return _of_labels(trace) if "settled" in fields else None
-    # Trial answers to other questions are too often right in substance and wrong in form.
-    references = (fields.get(name) for name in ("answer", "target"))
-    if not _WHOLE_NUMBER.fullmatch(str(next((each for each in references if each is not None), ""))):
-        return None
+    reference = next((fields[name] for name in ("answer", "target") if fields.get(name) is not None), "")
     given = sorted(fields["probes"], key=lambda probe: probe["at"])
+    if fields.get("task") in TASKS and (fields["task"] != "math" or reference == ""):
+        return _as_graded(trace, [probe for probe in given if probe.get("correct") is not None], reference != "")
+    # Trial answers to other questions are too often right in substance and wrong in form.
+    if not _WHOLE_NUMBER.fullmatch(str(reference)):
+        return None
     if fields.get("correct") is None or all(probe.get("correct") is None for probe in given):
         return None
     right = _truth(fields["correct"], trace.where)
@@ -52,6 +55,14 @@ def grades_of(trace: Trace) -> Grades | None:
         agreed.clear()  # among so few, they may be the mistake that a greedy last one puts right
     right_at = [form in agreed or _truth(probe.get("correct") or False, trace.where) for probe, form in trials]
     return Grades(right, [probe["at"] for probe, _ in trials], right_at, either_side=True)
+
+
+def _as_graded(trace: Trace, trials: list[dict[str, Any]], has_reference: bool) -> Grades | None:
+    """With no reference, the final answer stands for one."""
+    if not trials or ((final := trace.fields.get("correct")) is None and has_reference):
+        return None
+    right, right_at = final is None or _truth(final, trace.where), [_truth(t["correct"], trace.where) for t in trials]
+    return Grades(right, [trial["at"] for trial in trials], right_at, either_side=False)
 
 
 def _of_labels(trace: Trace) -> Grades:

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import msgspec
 
-from surefoot.cli.shared import options
+from surefoot.cli.shared import grading, options
 from surefoot.cli.shared.terminal import Complaints, notify, show
 from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import SurefootError
@@ -71,6 +71,7 @@ collecting = options.together(
     options.setting(
         "data", "A folder that holds the named sets. Without it, they come from Hugging Face.", metavar="DIR"
     ),
+    grading.task,
     click.option("--samples", type=COUNT, default=1, show_default=True, help="Rollouts a problem."),
     options.replicas,
     click.option("--instruction", default=INSTRUCTION, show_default=True, help="What follows each problem."),
@@ -129,7 +130,10 @@ def collect_settings(given: Given) -> CollectSettings:
     names = ("temperature", "top_p", "top_k", "seed", "max_tokens")
     return CollectSettings(
         sampling=Sampling(**{name: given[name] for name in names if given[name] is not None}),
-        problems=[ProblemSet.of(each, data, given["limit"], notify) for each in given["problems"] or [DEEPSCALER]],
+        problems=[
+            ProblemSet.of(each, data, given["limit"], notify, given["task"])
+            for each in given["problems"] or [DEEPSCALER]
+        ],
         **{name: given[name] for name in ("samples", "instruction", "system", "concurrency", "max_tokens")},
     )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from surefoot.control.generation import room_to_resume
 from surefoot.control.ledger import guess
 from surefoot.control.probes import ANSWER_PROBE, Probe, ProbeReader, of_the_answer
-from surefoot.engines.base import Engine, Sampling
+from surefoot.engines.base import Engine, Sampling, Tools
 from surefoot.engines.stream import GeneratorStream
 from surefoot.evaluate.rollout import INSTRUCTION, messages_for
 from surefoot.jobs.progress import Progress
@@ -34,7 +34,9 @@ async def trials(
     # From the last place back, so that each prompt is a prefix of what the engine has just read or written.
     for place in sorted(places, reverse=True):
         thought = rollout.thinking[:place]
-        key = digest("probe", engine.model, rollout.messages or rollout.problem, thought, ANSWER_PROBE)
+        key = digest(
+            "probe", engine.model, rollout.messages or rollout.problem, thought, ANSWER_PROBE, *_tools(rollout)
+        )
         reply = store.replies.get(key)
         if reply is None and (reply := await _ask(key, prompt + thought + ANSWER_PROBE, engine, slot)):
             progress.count(store.add_reply(reply).written)
@@ -45,12 +47,17 @@ async def trials(
 
 async def opening(rollout: RawTrace, engine: Engine) -> str:
     """All that comes before its thinking."""
-    prompt = await engine.render(rollout.messages or messages_for(rollout.problem, INSTRUCTION, None))
+    prompt = await engine.render(rollout.messages or messages_for(rollout.problem, INSTRUCTION, None), _tools(rollout))
     format = format_of_prompt(prompt)
     prompt += "" if left_open(prompt) else format.opener
     if prompt.endswith(format.opener) and not rollout.thinking[:1].isspace():
         prompt += format.gap
     return prompt
+
+
+def _tools(rollout: RawTrace) -> Tools:
+    """Only `collect` is known to keep them in a form that a template takes."""
+    return rollout.tools if rollout.task == "tools" and isinstance(rollout.tools, list) else ()
 
 
 async def ask(probe: Probe, prompt: str, engine: Engine, slot: int | None) -> tuple[ProbeReader, int] | None:

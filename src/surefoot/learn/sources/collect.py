@@ -1,26 +1,31 @@
 """Unsteered rollouts of a live model."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, filterfalse, islice
 from pathlib import Path
 
+from surefoot.detect.detector import StackedDetector
 from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import SurefootError
 from surefoot.evaluate import benchmarks
 from surefoot.evaluate.evaluation import cap_for
 from surefoot.evaluate.rollout import INSTRUCTION, chat_for, seed_for
+from surefoot.grading.grader import Grader
 from surefoot.jobs import replicas
 from surefoot.jobs.progress import Progress
 from surefoot.jobs.schedule import Job, Permits, Schedule
 from surefoot.learn.sources.corpus import RawTrace
+from surefoot.learn.sources.probing import CORRECT, TrialRecorder, graded
 from surefoot.learn.sources.store import CorpusStore, digest, problem_id_of
 from surefoot.records.problems import read_problems
 from surefoot.records.runs import BASE, Problem
-from surefoot.run.reply import Run, does_not_think
+from surefoot.run.reply import Reply, Run, does_not_think
 
 DEEPSCALER = "deepscaler"
 _MOST_THOUGHTLESS = 8
+_UNBOXED = {"tools", "json", "code"}
 
 OnCollected = Callable[[RawTrace, Engine, int | None], Awaitable[None]]
 """Work on a rollout while the engine's slot still has it cached."""
@@ -32,21 +37,21 @@ class ProblemSet:
     path: Path
     limit: int | None
     shuffled: bool
+    task: str | None
+    examples: Mapping[str, Problem]
+    """One of each task that it has."""
 
     @classmethod
-    def of(cls, given: str, data: Path | None, limit: int | None, notify: Callable[[str], None]) -> "ProblemSet":
+    def of(
+        cls, given: str, data: Path | None, limit: int | None, notify: Callable[[str], None], task: str | None = None
+    ) -> "ProblemSet":
         name, path = benchmarks.locate(given, data, notify, benchmarks.NAMED | benchmarks.TRAINING)
-        problems = cls(name, path, limit, shuffled=name in benchmarks.TRAINING)
-        for each in read_problems(path, name, need_answer=False):  # so that a bad line shows before any work is done
-            if each.task in ("tools", "json", "code"):
-                raise SurefootError(
-                    f"{path}: problem {each.id} has the task {each.task}, and rollouts are collected only for problems "
-                    "whose answer goes in a box. Record such traffic with the proxy, and give that as --from."
-                )
-        return problems
+        # All are read, so that a bad line shows before any work is done.
+        examples = {each.task: each for each in read_problems(path, name, need_answer=False, task=task)}
+        return cls(name, path, limit, name in benchmarks.TRAINING, task, examples)
 
     def __iter__(self) -> Iterator[Problem]:
-        problems = read_problems(self.path, self.name, need_answer=False)
+        problems = read_problems(self.path, self.name, need_answer=False, task=self.task)
         if self.shuffled:  # it is ordered by source, so its first problems are no sample of it
             problems = iter(sorted(problems, key=lambda each: digest(each.problem)))
         return islice(_once(problems), self.limit)
@@ -70,8 +75,13 @@ class CollectSettings:
     instruction: str = INSTRUCTION
     system: str | None = None
     concurrency: int | None = None
-    probe: OnCollected | None = None
-    """Adds trial answers to a rollout before it is stored."""
+    run_code: bool = False
+    probes: StackedDetector | None = None
+    """If trial answers are to be recorded, what finds the places for them."""
+
+    @property
+    def examples(self) -> dict[str, Problem]:
+        return {task: problem for each in self.problems for task, problem in each.examples.items()}
 
 
 async def collect(
@@ -82,11 +92,28 @@ async def collect(
     on_collected: OnCollected | None = None,
 ) -> int:
     """Add the rollouts that the store lacks. Returns how many failed, as one with no thinking has."""
+    # Grading needs an extra, which plain rollouts of boxed answers do without.
+    with Grader(run_code=plan.run_code) if plan.probes or _UNBOXED & plan.examples.keys() else nullcontext() as grader:
+        return await _collect(plan, store, engines, progress, on_collected, grader)
+
+
+async def _collect(
+    plan: CollectSettings,
+    store: CorpusStore,
+    engines: dict[Engine, str],
+    progress: Progress,
+    on_collected: OnCollected | None,
+    grader: Grader | None,
+) -> int:
     first, template = next(iter(engines)), await replicas.template_digest(list(engines))
     settings = {name: getattr(plan.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
-    settings["probes"] = bool(plan.probe)
-    if store.manifest.collect:
-        store.manifest.collect.setdefault("probes", False)  # earlier releases recorded none
+    settings |= {"probes": bool(plan.probes), "run_code": plan.run_code}
+    if store.manifest.collect:  # earlier releases had neither
+        store.manifest.collect = {"probes": False, "run_code": False} | store.manifest.collect
+    if example := plan.examples.get("tools"):
+        await replicas.require_tools(first, chat_for(example, plan.instruction, plan.system), example.tools)
+    if grader and not all(map(grader.may_grade, plan.examples.values())):
+        progress.say("Code is not graded, unless `collect` is given --run-code.")
     store.admit("collect", {"model": first.model, **settings, "instruction": plan.instruction, "system": plan.system})
     plan = replace(plan, sampling=replace(plan.sampling, max_tokens=plan.max_tokens or cap_for(list(engines))))
     thoughtless = in_a_row = 0
@@ -103,7 +130,7 @@ async def collect(
             progress.done += 1
             return
         async with engine.slot() as slot, permits.stream():
-            rollout = await _roll_out(plan, job, engine, slot, progress)
+            rollout, reply = await _roll_out(plan, job, engine, slot, progress)
             if not rollout.thinking.strip():
                 thoughtless, in_a_row = thoughtless + 1, in_a_row + 1
                 if in_a_row >= _MOST_THOUGHTLESS + retried:
@@ -111,8 +138,11 @@ async def collect(
                 progress.say(f"{engine.model} answered {job.problem.id} without thinking, so that is not kept.")
                 return
             in_a_row = 0
-            if plan.probe:
-                await plan.probe(rollout, engine, slot)
+            if grader:
+                verdict, given = await graded(grader, job.problem, reply.answer, reply.finish == "stop", reply.text)
+                rollout.correct = CORRECT.get(verdict)
+                if plan.probes:
+                    await TrialRecorder(plan.probes, grader, progress).record(rollout, job.problem, given, engine, slot)
             store.add_trace(rollout)
             if on_collected:
                 await on_collected(rollout, engine, slot)
@@ -136,10 +166,15 @@ async def collect(
 
 def _name(problem: Problem, sample: int) -> str:
     """By its text, since ids that are line numbers shift when the file is edited."""
-    return f"{problem.benchmark}-{problem_id_of(problem.problem)}-{sample}"
+    name = problem_id_of(problem.problem)
+    if problem.task in _UNBOXED:  # one question may come with other tools, or after other turns
+        name += f"-{digest(problem.task, problem.messages, problem.tools, problem.schema)[:8]}"
+    return f"{problem.benchmark}-{name}-{sample}"
 
 
-async def _roll_out(plan: CollectSettings, job: Job, engine: Engine, slot: int | None, progress: Progress) -> RawTrace:
+async def _roll_out(
+    plan: CollectSettings, job: Job, engine: Engine, slot: int | None, progress: Progress
+) -> tuple[RawTrace, Reply]:
     problem = job.problem
     messages = chat_for(problem, plan.instruction, plan.system)
     counted = 0
@@ -151,8 +186,11 @@ async def _roll_out(plan: CollectSettings, job: Job, engine: Engine, slot: int |
 
     sampling = replace(plan.sampling, seed=seed_for(plan.sampling.seed, problem, job.sample))
     run = Run(engine, sampling, on_event=count, strict=True)
-    reply = await run.finish(await engine.render(messages), None, slot)
-    return RawTrace(
+    reply = await run.finish(await engine.render(messages, problem.tools), None, slot)
+    response = reply.answer
+    if problem.tools and (format := run.generation.transcript.controller.thought.format).channels:
+        response = reply.text.partition(format.closers[0])[2]  # a call's name is in its header
+    rollout = RawTrace(
         id=_name(problem, job.sample),
         problem_id=problem_id_of(problem.problem),
         model=engine.model,
@@ -160,8 +198,12 @@ async def _roll_out(plan: CollectSettings, job: Job, engine: Engine, slot: int |
         problem=problem.problem,
         answer=problem.answer or None,
         messages=[dict(message) for message in messages],
+        task=problem.task,
+        tools=list(problem.tools) or None,
+        schema=problem.schema,
         thinking=run.joined("thinking"),
-        response=reply.answer,
+        response=response,
         finish=reply.finish,
         tokens=run.generation.thinking,
     )
+    return rollout, reply

@@ -39,6 +39,9 @@ class RawTrace(Struct, kw_only=True, omit_defaults=True):
     problem: str = ""
     answer: Any = None
     messages: list[dict[str, Any]] | None = None
+    task: Any = None
+    tools: Any = None
+    schema: Any = None
     thinking: str
     response: str | None = None
     finish: str | None = None

@@ -1,24 +1,36 @@
 """Record a model's trial answers along a thought, from which `replay` answers a policy's probes."""
 
 import asyncio
+import math
 import re
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean
 
-from surefoot.control.probes import ANSWER_PROBE, Probe
+from surefoot.control.events import TrialAnswer
+from surefoot.control.probes import Probe, ProbeReader
 from surefoot.control.rivals import DEER_TRIGGER
 from surefoot.detect.detector import StackedDetector
 from surefoot.engines.base import Engine
-from surefoot.grading.grader import Grader
+from surefoot.grading.grader import Grade, Grader
+from surefoot.grading.tasks import TASKS
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels.probes import ask, opening
 from surefoot.learn.sources.corpus import RawTrace
+from surefoot.records.runs import Problem
 from surefoot.records.traces import DEER
+from surefoot.run.replay import asks_for_an_answer
+from surefoot.text.formats import Format, format_of_prompt
 from surefoot.text.sentences import split
+from surefoot.text.splitter import split_output
 
 GAP = 256
 """Characters after which the next end of a sentence is probed, whatever it is."""
+CORRECT = {"correct": True, "wrong": False, "no_answer": False}
+"""Other verdicts tell neither."""
 _MOST_TRIGGERS = 30
+_TrialReply = tuple[str, bool, str]
+"""As a grader takes it: the answer, whether it is complete, and the raw output."""
 
 
 @dataclass(frozen=True)
@@ -36,21 +48,40 @@ class TrialRecorder:
                 places.add(last := sentence.end)
         return sorted(places)
 
-    async def __call__(self, rollout: RawTrace, engine: Engine, slot: int | None) -> None:
-        prompt, probes = await opening(rollout, engine), []
+    async def record(self, rollout: RawTrace, problem: Problem, final: str, engine: Engine, slot: int | None) -> None:
+        """`final` is the answer that the whole thought led to."""
+        prompt, task, probes = await opening(rollout, engine), TASKS[problem.task], []
+        probe, right = task.probe(format := format_of_prompt(prompt)), dict[str, bool | None]()
         # From the last place back, so that each prompt is a prefix of what the engine has just read or written.
         for at in reversed(await asyncio.to_thread(self.places, rollout.thinking)):
-            if asked := await ask(Probe(), prompt + rollout.thinking[:at] + ANSWER_PROBE, engine, slot):
+            if asked := await ask(probe, prompt + rollout.thinking[:at] + probe.text, engine, slot):
                 self.progress.count(asked[0].tokens)
-                probes.append({"at": at, "kind": DEER, **asked[0].trial().as_fields()})
+                trial, reply = _read(problem, probe, asked[0], format)
+                if trial.answer not in right:
+                    right[trial.answer] = await self._right(problem, reply, final)
+                probes.append({"at": at, "kind": DEER, **trial.as_fields(), "correct": right[trial.answer]})
         rollout.probes = probes[::-1]
-        if reference := rollout.answer:
-            rollout.correct = await self._right(rollout.response or "", reference, rollout.finish == "stop")
-            answers = {probe["answer"] for probe in probes}
-            right = {each: await self._right(f"\\boxed{{{each}}}", reference, False) for each in answers}
-            for probe in probes:
-                probe["correct"] = right[probe["answer"]]
 
-    async def _right(self, answer: str, reference: str, complete: bool) -> bool | None:
-        verdict = (await asyncio.wrap_future(self.grader.grade(answer, reference, complete))).verdict
-        return None if verdict == "grader_error" else verdict == "correct"
+    async def _right(self, problem: Problem, reply: _TrialReply, final: str) -> bool | None:
+        verdict, given = await graded(self.grader, problem, *reply)
+        if verdict != "no_reference" or not final:
+            return CORRECT.get(verdict)
+        same = TASKS[problem.task].same
+        return bool(given) and (given == final or await asyncio.to_thread(same, given, final, self.grader))
+
+
+async def graded(grader: Grader, problem: Problem, answer: str, complete: bool, raw: str) -> Grade:
+    """Code that may not be run has no reference, and gives no answer to compare others with."""
+    if not grader.may_grade(problem):
+        return Grade("no_reference")
+    return await asyncio.wrap_future(grader.grade_problem(problem, answer, complete, raw))
+
+
+def _read(problem: Problem, probe: Probe, reader: ProbeReader, format: Format) -> tuple[TrialAnswer, _TrialReply]:
+    trial = reader.trial()
+    if asks_for_an_answer(probe):
+        return trial, (f"\\boxed{{{trial.answer}}}", False, "")
+    raw = probe.text + trial.text
+    reply = split_output(raw, format)[1], reader.last.finish == "stop", raw
+    given, chances = TASKS[problem.task].read(problem, *reply), [*map(math.exp, trial.logprobs)]
+    return TrialAnswer(given, round(fmean(chances), 9) * bool(given) if chances else None), reply
