@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import SurefootError, require_extra
+from surefoot.records.cells import is_blank
 from surefoot.records.rows import (
     ESCAPED,
     MAX_LINE,
@@ -23,6 +24,13 @@ from surefoot.records.rows import (
 )
 
 _TITLE_LINES = 20
+_DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"  # with one column, a comma is text
+_NAME = re.compile(r'\s*(?:"[\w .#()-]*"|[\w.#-]*(?: [\w#()]+)?)\s*')
+_TOTAL = re.compile(
+    r"(?:(?i:(?:grand |sub-? ?)?totals?)|Sum|Average|Mean|Count|Totale|Totaal|Summe|Gesamt|Итого|合[计計]|总计)"
+    r"\s*(?::\s*\d*)?"
+)
+_FIGURE = re.compile(r"[-(]?[$€£]?\d+(?:[.,/]\d+|\s\d{3})*(?:E[-+]\d+)?\)?\s?[%€]?|-|=[A-Z]+\(.*|#[A-Z/0]+[!?]")
 _DECIMAL_COMMA = re.compile(r"-?[0-9][0-9.\s]*,[0-9]+")
 
 
@@ -41,7 +49,7 @@ def read_table(path: Path, wanted: tuple[str, ...], on_error: OnError = fail) ->
     if ".parquet" in suffixes:
         rows = _parquet(path)
     elif suffixes & {".csv", ".tsv"}:
-        rows = _csv(path, wanted, on_error)
+        rows = _without_totals(_csv(path, wanted, on_error), on_error)
     else:
         rows = read_rows(path, on_error)
     for row in rows:
@@ -64,9 +72,9 @@ def _plain(where: str, number: int, fields: dict[str, Any], on_error: OnError) -
 def _csv(path: Path, wanted: tuple[str, ...], on_error: OnError) -> Iterator[Row]:
     with open_text(path, str(path)) as file:
         lines = lines_of(file, str(path))
-        line, first, delimiter = _find_header(lines, wanted, path)
-        literal = delimiter == "\t" and '"' not in first and _quotes_are_text(path, line)
-        records = _records(chain([first], lines), line, delimiter, literal, path)
+        line, read, delimiter = _find_header(lines, wanted, path)
+        literal = delimiter == "\t" and '"' not in read[0] and _quotes_are_text(path, line)
+        records = _records(chain(read, lines), line, delimiter, literal, path)
         (_, header), number = next(records), 0
         for where, cells in records:
             if not any(map(str.strip, cells)) or cells == header:
@@ -83,6 +91,29 @@ def _csv(path: Path, wanted: tuple[str, ...], on_error: OnError) -> Iterator[Row
                 if delimiter == ";":
                     cells = [Ambiguous(cell) if _DECIMAL_COMMA.fullmatch(cell.strip()) else cell for cell in cells]
                 yield from row_of(where, number, zip(header, cells, strict=False), str.strip, on_error)
+
+
+def _without_totals(rows: Iterator[Row], on_error: OnError) -> Iterator[Row]:
+    """A total is a label with nothing but figures beside it. One that other rows follow may be a real row."""
+    held = list[Row]()
+
+    def name(row: Row) -> None:
+        cause = "this looks like a spreadsheet's total"
+        on_error(SurefootError(f"{row.where}: {cause}, so remove it, or if it is none, save the file as JSON Lines."))
+
+    for row in rows:
+        words = [
+            cell for cell in map(str.strip, row.fields.values()) if not (is_blank(cell) or _FIGURE.fullmatch(cell))
+        ]
+        if not (len(words) == 1 and _TOTAL.fullmatch(words[0])):
+            yield from (*held, row)
+            held.clear()
+        elif words[0].lower().startswith("sub"):
+            name(row)
+        else:
+            held.append(row)
+    for row in held:
+        name(row)
 
 
 def _records(
@@ -135,15 +166,22 @@ def _spans_rows(cell: str) -> bool:
     return len(lines) > 1 and ("\t" in lines[0].lstrip() or "\t" in lines[-1].lstrip())
 
 
-def _find_header(lines: Iterator[str], wanted: tuple[str, ...], path: Path) -> tuple[int, str, str]:
-    """Its number, its text and its delimiter."""
+def _find_header(lines: Iterator[str], wanted: tuple[str, ...], path: Path) -> tuple[int, list[str], str]:
+    """Its number, the lines that were read from it on, and its delimiter."""
+    read, alone = list[str](), None
     for number, line in enumerate(islice(lines, _TITLE_LINES), 1):
-        for delimiter in ",;\t|":
-            names = [plain_name(name) for name in line.split(delimiter)]
-            if sum(map(bool, names)) > 1 and set(names) & set(wanted):
-                return number, line, delimiter
-    other = "id" if wanted[0] == "label" else "answer"
-    raise SurefootError(f"{path}, line 1: expected a header with a column '{wanted[0]}', and one for the {other}.")
+        read.append(line)
+        for delimiter in _DELIMITERS:
+            cells = line.split(delimiter)
+            names = [name for name in map(plain_name, cells) if name]
+            # A name on its own is only a title if a line of nothing but names follows.
+            if len(names) > 1 and set(names) & set(wanted) and (not alone or all(map(_NAME.fullmatch, cells))):
+                return number, [line], delimiter
+        if not alone and plain_name(line) in wanted:
+            alone = number, next((each for each in _DELIMITERS if each in line), _NO_DELIMITER)
+    if not alone:
+        raise SurefootError(f"{path}, line 1: expected a header with a column '{wanted[0]}'.")
+    return alone[0], read[alone[0] - 1 :], alone[1]
 
 
 def _parquet(path: Path) -> Iterator[Row]:
