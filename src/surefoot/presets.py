@@ -9,25 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.control.controller import BaseController, Parts
-from surefoot.control.policies import EndWhenSure, Suppress
+from surefoot.control.policies import Suppress
 from surefoot.control.policy import Policy
 from surefoot.control.request import Messages, Request
 from surefoot.detect.detector import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience.estimators import Regression, Vote
-from surefoot.experience.fitting.calibration import Risks, problems_needed
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.policy_loader import PolicyName, load_policy
+from surefoot.settle.ending import EndWhenSettled
+from surefoot.settle.fit import SUFFIX, Fit
 from surefoot.text.formats import left_open
 
 DATA = Path(__file__).parent / "data"
-POOL, DETECTOR = DATA / "maths-2.pool", DATA / "maths-1.detector"
+POOL, DETECTOR, FIT = DATA / "maths-2.pool", DATA / "maths-1.detector", DATA / "general-1.policy"
 
 SIGNAL = "This result does not require further checking, let me proceed to the next step."
 """From Long et al., "Self-Verification Dilemma" (arXiv 2602.03485), section 4.2."""
 
-TEXT_ONLY_RISK = 0.05
-"""The most that any preset risks where it can't probe."""
+MAX_LOSS = 0.02
 
 FilePath = str | os.PathLike[str]
 
@@ -35,11 +35,10 @@ FilePath = str | os.PathLike[str]
 @dataclass(frozen=True, kw_only=True)
 class Preset:
     name: str
-    tau: float = 0.8
-    risk: float | None = None
-    """If set, the pool's calibration gives the threshold."""
+    tau: float | None = None
+    max_loss: float | None = None
     signal: str | None = None
-    """With one it is the paper's method: a vote, and a signal. Without, it is a regression, probes and an ending."""
+    """With one it is the paper's method: a vote, and a signal. Without, it is a fitted policy and an ending."""
     cooldown: int = 3
     most_probes: float = math.inf
     own: Callable[[], Policy] | None = None
@@ -54,8 +53,8 @@ class Preset:
         return Regression if self.signal is None else Vote
 
     @property
-    def takes_risk(self) -> bool:
-        return self.calibrated and self.risk is None
+    def takes_max_loss(self) -> bool:
+        return self.calibrated and self.max_loss is None
 
 
 DEFAULT = "default"
@@ -63,10 +62,10 @@ PRESETS = {
     preset.name: preset
     for preset in (
         Preset(name=DEFAULT),
-        Preset(name="careful", tau=0.0, risk=TEXT_ONLY_RISK),
-        Preset(name="balanced", tau=0.0, risk=0.15),
-        Preset(name="eager", tau=0.0, risk=0.3),
-        Preset(name="paper", signal=SIGNAL),
+        Preset(name="careful", max_loss=0.01),
+        Preset(name="balanced", max_loss=MAX_LOSS),
+        Preset(name="eager", max_loss=0.04),
+        Preset(name="paper", tau=0.8, signal=SIGNAL),
     )
 }
 OFF = "off"
@@ -78,11 +77,11 @@ class Steering:
     """Settings that have been checked, with their files loaded."""
 
     preset: Preset
-    tau: float
+    tau: float | None
     pool: Pool
     detector: StackedDetector
-    risk: float | None = None
-    """With one, `tau` is only a floor."""
+    max_loss: float
+    fit: Fit
 
     @classmethod
     def of(
@@ -91,29 +90,25 @@ class Steering:
         tau: float | None = None,
         pool: Pool | FilePath | None = None,
         detector: FilePath | None = None,
-        risk: float | None = None,
+        max_loss: float | None = None,
         policy: PolicyName | None = None,
     ) -> "Steering":
-        chosen = PRESETS.get(preset)
+        chosen, file = PRESETS.get(preset), policy_file(policy)
         if chosen is None:
             raise SurefootError(f"There is no preset {preset!r}: choose from {', '.join(PRESETS)}.")
-        if policy is not None:
-            if tau is not None or risk is not None or chosen.risk:
+        if file and not chosen.calibrated:
+            raise SurefootError(f"The preset {preset} has no use for a policy file: leave out one of them.")
+        if policy is not None and not file:
+            if tau is not None or max_loss is not None or chosen.max_loss:
                 raise SurefootError(
-                    "A policy of your own has its own thresholds: leave out tau, risk and their presets."
+                    "A policy of your own has its own thresholds: leave out tau, max_loss and their presets."
                 )
             name, make = load_policy(policy)
             chosen = replace(chosen, name=name, own=make)
-        if risk is not None and not chosen.takes_risk:
-            why = f"has a risk of {chosen.risk:g}" if chosen.risk else "takes no risk"
+        if max_loss is not None and not chosen.takes_max_loss:
+            why = f"has a max_loss of {chosen.max_loss:g}" if chosen.max_loss else "takes no max_loss"
             raise SurefootError(f"The preset {preset} {why}: to choose your own, use default.")
-        steering = cls._loaded(chosen, tau, pool, detector, risk)
-        if steering.risk is not None and (risks := steering.risks).threshold(steering.risk) is None:
-            raise SurefootError(
-                f"A risk of {steering.risk:g} needs a pool in which {problems_needed(steering.risk):,} problems have a "
-                f"necessary check, and in this one {risks.problems:,} do: allow more, or merge it with the shipped one."
-            )
-        return steering
+        return cls._loaded(chosen, tau, pool, detector, max_loss, file).checked()
 
     @classmethod
     def _loaded(
@@ -122,25 +117,30 @@ class Steering:
         tau: float | None,
         pool: Pool | FilePath | None,
         detector: FilePath | None,
-        risk: float | None,
+        max_loss: float | None,
+        file: Path | None,
     ) -> "Steering":
         if tau is not None and not 0 <= tau <= 1:
             raise SurefootError(f"tau must be from 0 to 1, not {tau}.")
-        check_risk(risk)
+        check_max_loss(max_loss)
         if not isinstance(pool, Pool):
             pool = _load_pool(*stamped(POOL if pool is None else pool))
-        loaded = _load_detector(*stamped(DETECTOR if detector is None else detector))
-        risk = risk if preset.takes_risk else preset.risk
-        return cls(preset, tau if tau is not None else 0.0 if risk else preset.tau, pool, loaded, risk)
+        fit = _load_fit(*stamped(file or FIT))
+        loaded = (detector is None and fit.detector) or _load_detector(
+            *stamped(DETECTOR if detector is None else detector)
+        )
+        return cls(
+            preset, preset.tau if tau is None else tau, pool, loaded, preset.max_loss or max_loss or MAX_LOSS, fit
+        )
 
-    @property
-    def risks(self) -> Risks:
-        return experience_of(self.pool).fits.risks
-
-    @property
-    def threshold(self) -> float:
-        """What an estimate must pass before anything is done."""
-        return self.tau if self.risk is None else self.risks.least(self.risk, self.tau)
+    def checked(self) -> "Steering":
+        """Refuses a max_loss under which nothing but loops would ever be ended."""
+        if self.preset.calibrated and self.max_loss < (least := self.fit.least_loss):
+            raise SurefootError(
+                f"The policy was calibrated on too few problems to bound a loss of {self.max_loss:g}: "
+                f"the least is {math.ceil(least * 1e4) / 1e4:g}."
+            )
+        return self
 
     def ready(self) -> "Steering":
         """Do now what the first recheck would otherwise wait for."""
@@ -149,17 +149,12 @@ class Steering:
         return self
 
     def policy(self) -> Policy:
-        preset, tau = self.preset, self.threshold
+        preset = self.preset
         if preset.own:
             return preset.own()
         if preset.signal is not None:
-            return Suppress(tau, preset.signal, preset.cooldown)
-        return EndWhenSure(
-            tau=tau,
-            tau_alone=self.risks.least(TEXT_ONLY_RISK, tau),
-            needs_answer=self.risk is not None,
-            probes_left=preset.most_probes,
-        )
+            return Suppress(self.tau or 0.0, preset.signal, preset.cooldown)
+        return EndWhenSettled(self.fit, self.max_loss, self.tau, preset.most_probes)
 
     def parts(self, request: Request) -> Parts:
         return Parts(self.detector, self.preset.estimator(self.pool), self.policy(), request)
@@ -167,14 +162,20 @@ class Steering:
     def within(self, other: "Steering") -> bool:
         """Whether it steers no more than `other` does, with the same files.
 
-        The paper's signals can't be set against endings. They pass only beside a default that was given no risk.
+        The paper's signals can't be set against endings. They pass only beside a max_loss that was not lowered.
         Nothing can be set against an operator's own policy.
         """
         if other.preset.own:
             return self.preset.own is not None
         if not (self.preset.calibrated and other.preset.calibrated):
-            return not self.preset.calibrated and other.risk is None
-        return self.threshold >= other.threshold and (self.risk is not None or other.risk is None)
+            return not self.preset.calibrated and (not other.preset.calibrated or other.max_loss >= MAX_LOSS)
+        return self.max_loss <= other.max_loss
+
+
+def policy_file(policy: PolicyName | None) -> Path | None:
+    """The file, if it is one that is named, and no Policy."""
+    named = isinstance(policy, os.PathLike) or (isinstance(policy, str) and policy.endswith(SUFFIX))
+    return Path(policy) if named else None  # type: ignore[arg-type]
 
 
 def granted(own: Steering | None, wished: Steering | None) -> Steering | None:
@@ -182,15 +183,20 @@ def granted(own: Steering | None, wished: Steering | None) -> Steering | None:
     return wished if own is not None and (wished is None or wished.within(own)) else own
 
 
-def overrides_of(own: Mapping[str, Any]) -> dict[str, Any]:
+def overrides_of(own: Mapping[str, Any], general: Mapping[str, Any]) -> dict[str, Any]:
     """A model's own settings, which also undo the general ones that would not go with them."""
-    undone = {"risk": None, "policy": None} if "preset" in own else {}
-    return undone | ({"preset": DEFAULT, "tau": None, "risk": None} if "policy" in own else {}) | dict(own)
+    undone: dict[str, Any] = {}
+    if "preset" in own:
+        fitted = policy_file(general.get("policy")) and own["preset"] != "paper"
+        undone = {"max_loss": None} | ({} if fitted else {"policy": None})
+    if "policy" in own and not policy_file(own["policy"]):
+        undone |= {"preset": DEFAULT, "tau": None, "max_loss": None}
+    return undone | dict(own)
 
 
-def check_risk(risk: float | None) -> None:
-    if risk is not None and not 0.001 <= risk <= 0.5:
-        raise SurefootError(f"risk must be from 0.001 to 0.5, not {risk}: 0.05 keeps 95% of the checks that matter.")
+def check_max_loss(max_loss: float | None) -> None:
+    if max_loss is not None and not 0.001 <= max_loss <= 0.25:
+        raise SurefootError(f"max_loss must be from 0.001 to 0.25, not {max_loss}: 0.02 is two answers in a hundred.")
 
 
 def check_choice(name: str) -> str:
@@ -204,26 +210,27 @@ def every_preset(
     tau: float | None = None,
     pool: FilePath | None = None,
     detector: FilePath | None = None,
-    risk: float | None = None,
+    max_loss: float | None = None,
     policy: PolicyName | None = None,
 ) -> dict[str, Steering]:
     """For a server that uses `preset`, and whose requests may each name another.
 
-    Of the others, one that takes no risk ignores `risk`, and one whose risk the pool can't bound never acts.
+    Of the others, one that takes no max_loss ignores it, and one whose own the policy can't bound ends only loops.
     """
     preset = check_choice(preset or DEFAULT)
-    own = {} if preset == OFF else {preset: Steering.of(preset, tau, pool, detector, risk, policy).ready()}
-    return {name: Steering._loaded(each, tau, pool, detector, risk).ready() for name, each in PRESETS.items()} | own
+    own = {} if preset == OFF else {preset: Steering.of(preset, tau, pool, detector, max_loss, policy).ready()}
+    given = tau, pool, detector, max_loss, policy_file(policy)
+    return {name: Steering._loaded(each, *given).ready() for name, each in PRESETS.items()} | own
 
 
 class Controller(BaseController):
     """Watches one reply, and proposes where to steer it. See docs/python.md.
 
-    risk: the share of the checks that would have found a mistake that may be lost. It sets the threshold.
-    policy: a Policy of your own, in the preset's place.
+    max_loss: the share of all answers that may go from right to wrong. It sets the thresholds.
+    policy: a policy file from `surefoot learn`, or a Policy of your own in the preset's place.
     prompt: the rendered prompt, which tells whether the template has already opened the thinking.
     messages: the request's, or one question. Without them, the request is read from the prompt.
-    tools, schema, effort: what else it asks for. With tools or high effort its thinking is never ended.
+    tools, schema, effort: what else it asks for. With high effort only a loop is ended.
     shadow: decide, but propose nothing and hold nothing back.
     strict: raise if detection or retrieval fails, where otherwise the reply goes on unsteered.
     can_cut: False for a driver that can't take back text, such as a logits processor.
@@ -235,7 +242,7 @@ class Controller(BaseController):
         preset: str = DEFAULT,
         *,
         tau: float | None = None,
-        risk: float | None = None,
+        max_loss: float | None = None,
         pool: Pool | FilePath | None = None,
         detector: FilePath | None = None,
         policy: PolicyName | None = None,
@@ -249,7 +256,7 @@ class Controller(BaseController):
         can_cut: bool = True,
         defer: bool = False,
     ) -> None:
-        steering = Steering.of(preset, tau, pool, detector, risk, policy)
+        steering = Steering.of(preset, tau, pool, detector, max_loss, policy)
         self.preset = steering.preset.name
         super().__init__(
             steering.parts(Request.of(messages, prompt=prompt, tools=tools, schema=schema, effort=effort)),
@@ -274,6 +281,11 @@ def stamped(file: FilePath) -> tuple[Path, object]:
 @lru_cache(maxsize=6)
 def _load_pool(path: Path, stamp: object) -> Pool:
     return Pool.load(path)
+
+
+@lru_cache(maxsize=6)
+def _load_fit(path: Path, stamp: object) -> Fit:
+    return Fit.load(path)
 
 
 @lru_cache(maxsize=4)

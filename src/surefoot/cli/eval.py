@@ -17,7 +17,7 @@ from surefoot.evaluate import benchmarks, methods
 from surefoot.evaluate.evaluation import EvalSettings, evaluate
 from surefoot.evaluate.rollout import INSTRUCTION
 from surefoot.jobs.progress import Progress
-from surefoot.presets import OFF, check_choice, overrides_of
+from surefoot.presets import OFF, check_choice, overrides_of, policy_file
 from surefoot.records.outputs import require_apart
 from surefoot.records.runs import BASE, Folder
 from surefoot.report.summary import Summary
@@ -73,12 +73,13 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
     given |= _as_served(ctx, given["model"])
     named, experiments = options.split(given["named"]), options.split(given["experiment"])
     preset = check_choice(given["preset"]).replace(OFF, BASE)
-    named += filter(None, [given["policy"]])
+    fit = policy_file(given["policy"])
+    named += filter(None, [not fit and given["policy"]])
     if not (named or experiments) or ctx.get_parameter_source("preset") is click.core.ParameterSource.COMMANDLINE:
         named.append(preset)
     cap = {} if given["max_tokens"] is None else {"max_tokens": given["max_tokens"]}
     data = Path(given["data"]).expanduser() if given["data"] else None
-    read = [*given["sets"], *options.split(given["sets"]), given["pool"], given["detector"]]
+    read = [*given["sets"], *options.split(given["sets"]), given["pool"], given["detector"], fit]
     run = Folder(out)
     written = [run.manifest_file, run.rollouts_file, run.problems_file, *(out / name for name in REPORTS)]
     require_apart(written, (Path(each).expanduser() for each in read if each))
@@ -86,10 +87,11 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
     plan = EvalSettings(
         out=out,
         sampling=Sampling(**cap, **{name: given[name] for name in ("temperature", "top_p", "top_k", "seed")}),
-        methods=methods.choose(named, experiments, given["tau"], given["risk"]),
+        methods=methods.choose(named, experiments, given["tau"], given["max_loss"]),
         benchmarks=benchmarks.load(
             given["sets"], data, given["limit"], given["samples"], notify, given["task"], bool(given["grader"])
         ),
+        fit=fit,
         run_code=given["run_code"],
         grader=given["grader"],
         engines=options.split(given["engine"]),
@@ -117,6 +119,6 @@ def _as_served(ctx: click.Context, model: str | None) -> dict[str, Any]:
     tables = {} if ctx.meta.get(options.UNNAMED) else ctx.meta.get(options.MODELS, {})
     if tables and model is None:
         raise SurefootError("The settings file has tables under [models]: give --model, so that the right one is used.")
-    own = overrides_of(tables.get(model, {}))
+    own = overrides_of(tables.get(model, {}), ctx.params)
     typed = click.core.ParameterSource.COMMANDLINE
     return {name: value for name, value in own.items() if ctx.get_parameter_source(name) is not typed}

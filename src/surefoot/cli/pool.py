@@ -131,10 +131,6 @@ def print_health(found: PoolHealth) -> None:
         "Models": listed(found.models),
         "Labellers": listed(found.labellers),
         "AUC": ", ".join(f"{name} {share.spell(1, 2)}" for name, share in found.auc.items()),
-        "Risk": f"a bound of {found.default_risk:.0%} for default without probes; "
-        + ", ".join(
-            f"{name} {f'acts above {tau:g}' if tau else 'needs more problems'}" for name, tau in found.risks.items()
-        ),
         "Credit": found.credit,
     }
     for name, line in lines.items():

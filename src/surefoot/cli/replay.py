@@ -112,9 +112,9 @@ def _compare(
 
     if cap < 1:
         raise SurefootError(f"max_tokens must be at least 1, not {cap}.")
-    tau, risk = settings["tau"], settings["risk"]
-    names = list(dict.fromkeys(Method.parse(name, tau, risk).name for name in names))
-    methods = [method for method in choose(names, (), tau, risk) if method.name in names]
+    tau, max_loss = settings["tau"], settings["max_loss"]
+    names = list(dict.fromkeys(Method.parse(name, tau, max_loss).name for name in names))
+    methods = [method for method in choose(names, (), tau, max_loss) if method.name in names]
     simulator = Simulator(methods, Steering.of(pool=settings["pool"], detector=settings["detector"]), cap)
     if summary:
         estimates = Estimates(simulator)

@@ -15,6 +15,7 @@ NO_RECHECK = -1
 """The number of a decision that was not made at an onset."""
 _UNREAD = Reading(0.0, False)  # a line of code, or one that the driver had no time for
 _PASSED_OVER = Estimate(None, doubt="it came too late to be looked up")
+_LEFT_ALONE = Keep()
 _NO_ESTIMATE = Estimate(None, doubt="it is no recheck")
 
 
@@ -54,6 +55,7 @@ class Decider:
         if not sentence.code:
             read = self._reader.read
             reading = ((yield partial(read, sentence)) or _UNREAD) if self._slow_reader else read(sentence)
+        thought.reading = reading
         if (stated := reading.candidate) and not thought.candidate:
             thought.candidate = stated
             events.append(Candidate(stated.start, stated.end, stated.text))
@@ -105,9 +107,11 @@ class Decider:
 
     def _elsewhere(self, decided: object, events: list[Candidate | Decision]) -> Judging:
         move, trial = yield from self._resolve(decided)
-        if isinstance(move, Keep):
-            return Judgement(events) if events else None
         place = self._thought.sentence
+        if isinstance(move, Keep):
+            if trial and move is not _LEFT_ALONE:
+                events = [*events, _decision(place, NO_RECHECK, 0.0, _NO_ESTIMATE, move, trial)]
+            return Judgement(events) if events else None
         if move.at is not None:
             place = place._replace(text=place.text[: move.at - place.start], end=move.at)
         return Judgement([*events, _decision(place, NO_RECHECK, 0.0, _NO_ESTIMATE, move, trial)], move)
@@ -133,7 +137,7 @@ class Decider:
         texts = (getattr(decided, "reason", ""), getattr(decided, "text", ""), getattr(decided, "answer", None) or "")
         if not all(isinstance(each, str) for each in texts):
             raise TypeError("a move's reason, text and answer must be text")
-        move = Keep() if decided is None or (self._in_call and not isinstance(decided, Keep)) else decided
+        move = _LEFT_ALONE if decided is None or (self._in_call and not isinstance(decided, Keep)) else decided
         self.ended = isinstance(move, End)
         return move, trial
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from surefoot.control.events import TrialAnswer
 from surefoot.control.probes import Probe
-from surefoot.control.protocols import Estimate
+from surefoot.control.protocols import Estimate, Reading
 from surefoot.control.request import Request
 from surefoot.text.formats import FORMATS, Format
 from surefoot.text.sentences import Sentence
@@ -61,6 +61,8 @@ class Thought:
     format: Format = FORMATS[0]
     sentence: Sentence = Sentence("", 0, 0, 0, False, False, False)  # noqa: RUF009 - it is a tuple
     """The latest. Its offsets index the output."""
+    reading: Reading = Reading(0.0, False)  # noqa: RUF009 - so is this
+    """What the detector made of the latest finished one."""
     sentences: list[Sentence] = field(default_factory=list)
     """All the finished ones, if the policy `remembers`."""
     candidate: Sentence | None = None

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from surefoot.control.events import TrialAnswer
 from surefoot.control.legs import Delta
 from surefoot.errors import broken
 from surefoot.text.boxes import closing_brace, rest_of_box
+from surefoot.text.formats import COMMAND, Format
 
 DEER_PROBE = "\n**Final Answer**\n\\boxed"
 """From Yang et al., "Dynamic Early Exit in Reasoning Models" (arXiv 2504.15895)."""
 ANSWER_PROBE = DEER_PROBE + "{"
+LETTER_PROBE = "\n**Final Answer**\nThe letter of the correct option is \\boxed{"
 FAILED = TrialAnswer("", None)
 """The reply to a probe that was sent and came to nothing."""
 _ROUNDING = 1e-4  # by which an engine's log-probability may be above 0
@@ -38,6 +41,14 @@ class Probe:
     """Where in the output it branches off, if not at the end of the sentence."""
     optional: bool = True
     """If not, an evaluation takes its failure for a fault of the engine, and tries again."""
+    closers: tuple[str, ...] = ()
+    """If there are any, the model must follow its box with one of them. If it thinks on, its confidence is 0."""
+    whole: bool = False
+    """Whether all that is generated is the answer, with no box."""
+
+    @property
+    def boxed(self) -> bool:
+        return self.text.endswith(("\\boxed", "\\boxed{"))
 
     def __post_init__(self) -> None:
         if not (isinstance(self.text, str) and self.max_tokens >= 1 and self.temperature >= 0):
@@ -60,23 +71,47 @@ def of_the_answer(logprobs: Sequence[float]) -> Sequence[float]:
     return logprobs[:-1] or logprobs
 
 
+def reply_probe(format: Format) -> Probe:
+    """It leaves the thought, and lets the model choose whether to call a tool."""
+    ending = format.closers[0] + format.turn + "assistant" if format.channels else format.ending
+    return Probe(format.closers[0] if format is COMMAND else ending, max_tokens=256, enough=None, whole=True)
+
+
 class ProbeReader:
     def __init__(self, probe: Probe) -> None:
         self._probe, self._text, self._logprobs = probe, "", list[float]()
         self.tokens = 0
         self.last = Delta()
+        self._answered: int | None = None  # how many of the log-probabilities are the answer's
         self._complete = False
 
     def take(self, delta: Delta) -> bool:
         """Returns whether more is wanted."""
+        probe = self._probe
         self._text += delta.content
         self._logprobs += delta.logprobs
         self.tokens += delta.tokens
-        self.last, enough = delta, self._probe.enough
-        self._complete = bool(delta.finish or self.tokens >= self._probe.max_tokens or (enough and enough(self._text)))
+        self.last = delta
+        if self._answered is None and probe.enough and probe.enough(self._text):
+            self._answered = len(self._logprobs)
+        told = self._answered is not None and (not probe.closers or self._closes() is not None)
+        self._complete = bool(told or delta.finish or self.tokens >= probe.max_tokens)
         return not self._complete
+
+    def _closes(self) -> bool | None:
+        """None while there is no telling."""
+        rest, closers = self._text[closing_brace(self._text, depth=1) :].lstrip("} \n.$*\\])"), self._probe.closers
+        if rest.startswith(closers):
+            return True
+        return None if any(each.startswith(rest) for each in closers) else False
 
     def trial(self) -> TrialAnswer:
         if not self._complete:
             raise broken("broke off a probe before its end")
-        return trial_answer(self._text, self._logprobs)
+        trial = trial_answer(self._text, self._logprobs[: self._answered])
+        if self._probe.whole:
+            mean = None if trial.confidence is None else round(fmean(map(math.exp, self._logprobs)), 9)
+            return replace(trial, answer=self._text.strip(), confidence=mean)
+        if self._probe.closers and trial.confidence and self._closes() is False:
+            return replace(trial, confidence=0.0)
+        return trial

@@ -1,5 +1,6 @@
 """What the Controller needs from a detector and an estimator."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,6 +16,8 @@ class Reading(NamedTuple):
     onset: bool
     candidate: Sentence | None = None
     """This sentence or an earlier one, the first time that the thought is known to have stated an answer."""
+    wording: Sequence[int] = ()
+    """The sentence's hashed n-grams, so that a policy need not make them again."""
 
 
 class Reader(Protocol):

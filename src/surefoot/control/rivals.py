@@ -18,6 +18,7 @@ DEER_TRIGGER = "Wait"
 DYNASOR_PROBE = "... Oh, I suddenly got the answer to the whole problem, **Final Answer**\n\n\\[ \\boxed{"
 DYNASOR_UNSURE = ("wait", "hold", "but", "okay", "no", "hmm")
 """Both from Dynasor (github.com/hao-ai-lab/Dynasor)."""
+STEP_PROBE = "\nThe result of that last step is \\boxed{"
 OUT_OF_TIME = "\n\nMy time to think is up, so I will answer from what I have so far."
 DIFFICULTY_PROBE = (
     "Before I start, one question. Is this problem so tricky that a first attempt is likely to go wrong? Yes or no:"
@@ -35,6 +36,20 @@ class SuppressBlindly(Suppress):
         draw = int.from_bytes(blake2b(f"{self.seed} {thought.rechecks - 1}".encode(), digest_size=4).digest()) / 2**32
         drawn = "every recheck is suppressed" if self.share == 1 else f"drawn at a rate of {self.share:.2f}"
         return Signal(self.signal, drawn) if draw < self.share else Keep(f"not {drawn}")
+
+
+class SkipWhenSure(Suppress):
+    """Skip one recheck where experience allows it, and the model is sure of the step that it would check."""
+
+    def on_recheck(self, thought: Thought, estimate: Estimate) -> Deciding:  # type: ignore[override]
+        resting, move = self._rest_until, super().on_recheck(thought, estimate)
+        if not isinstance(move, Signal):
+            return move
+        trial = yield Probe(STEP_PROBE)
+        if trial and (trial.confidence or 0) > 0.99:
+            return move
+        self._rest_until = resting
+        return Keep("the model is not sure of the step")
 
 
 class EndBlindly(Observe):

@@ -1,47 +1,114 @@
-"""Whether one value would settle a request. Only then can a sure trial answer mean that a thought is done.
+"""What a request needs of a thought before it may be ended.
 
-It is a list of what is allowed: a request passes if it is read, whole, as one English question for one value.
-A request that can't be read so is left alone, which costs tokens and never an answer.
+A model is rightly sure of its first result while a second question or a proof is still to come. So a probe is asked
+only where one answer settles the request, and rules hold the thought open for whatever else they can read in it.
 """
 
+import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 
-from surefoot.control.request import LONGEST, Request, is_modest
+from surefoot.control.probes import ANSWER_PROBE, LETTER_PROBE, Probe, reply_probe
+from surefoot.control.request import Request, is_modest
 from surefoot.text import asks
-from surefoot.text.turns import UNREADABLE, Turn
+from surefoot.text.formats import Format
+from surefoot.text.parts import Wording, has_options, parts_of, without_options
+from surefoot.text.phrasebook import CHECK, CODE, EFFORT, PROOF, WRITING
+from surefoot.text.turns import UNREADABLE, Turn, turns_in
 
+Kind = Literal["maths", "short", "choice", "call", "code", "open"]
+KINDS: tuple[Kind, ...] = ("maths", "short", "choice", "call", "code", "open")
+VALUES = KINDS[:2]
+"""Questions for one value, with formulas and without."""
 LONGEST_QUESTION = 6_000
-"""Characters. More is not read."""
+"""Characters. Of a longer one, the start and the end are read."""
+LOOSE, CHECKED = 1_200, 2_500
+"""The least characters of a thought that may owe more than an answer, and of one that is to check its work."""
 _SCALARS = ("number", "integer")
 _HIGH_EFFORT = re.compile(r"reasoning(?:[ _]effort)?\s*[:=]\s*(?:x?high|max)|ultrathink", re.IGNORECASE)
+_FORMULA = re.compile(r"\$[^$]*[\\^=_][^$]*\$|\\[(\[]|\$[a-zA-Z]\$")
+_CODE = re.compile(r"```|^\s*(?:def|class|function) \w+ ?[(:]", re.MULTILINE)
+_LATEX = re.compile(r"\$[^$\s]{0,200}[^$\s]\$|\$[^$\s][^$]{0,200}[^$\s]\$|\\frac|\[asy\]")
+_MOST_TURNS = 8  # of the earlier ones, which are read for standing orders
 
 
-def why_open(request: Request) -> str | None:
-    """Why a thought about this request must run on after it has found a value. None if it need not."""
-    turns = request.turns
-    if request.tools:
-        return "the request has tools, and the rest of the thought may plan a call"
+@dataclass(frozen=True, slots=True)
+class Need:
+    kind: Kind = "open"
+    barred: str = ""
+    """Why only a loop may be ended."""
+    answerable: bool = False
+    """Whether a trial answer speaks for the whole request."""
+    least: int = LOOSE
+    """Characters of thinking."""
+    parts: list[Wording] = field(default_factory=list)
+    traits: tuple[float, ...] = (0.0,) * 3
+    """What the estimate reads of the request, besides its kind."""
+
+    def probe(self, format: Format) -> Probe:
+        if self.kind == "call":
+            return reply_probe(format)
+        return Probe(LETTER_PROBE if self.kind == "choice" else ANSWER_PROBE, max_tokens=24, closers=format.closers)
+
+
+def why_barred(request: Request) -> str:
     if not is_modest(request.effort):
         return "the request asks for high effort"
-    if request.schema is not None and not _holds_one_value(request.schema):
-        return "the request's schema asks for more than one value"
-    last = [turn.text for turn in takewhile(lambda turn: turn.role == "user", reversed(turns))]
-    question = "\n".join(reversed(last))
-    if len(question) > LONGEST_QUESTION or sum(len(turn.text) for turn in turns) > LONGEST:
-        return "the request is too long to tell what it needs"
-    if not question.strip():
+    if not any(turn.text.strip() for turn in request.turns):
         return "the request is not known, so there is no telling what it still needs"
-    if UNREADABLE in question:
-        return "the request has a part that is not text"
-    if any(_HIGH_EFFORT.search(turn.text) for turn in turns):
-        return "the request asks for high effort"
-    for turn in turns[: -len(last)]:
-        if turn.role != "assistant" and not _leaves_no_order(turn):
-            return "an earlier message may want more of every reply than its answer"
-    return (more := asks.more_than_a_value(question)) and f"the request {more}"
+    return ""
+
+
+def need_of(request: Request) -> Need:
+    if barred := why_barred(request):
+        return Need(barred=barred)
+    turns = request.turns
+    if request.tools and len(turns) == 1:  # a transcript, of which the tools' own text is no question
+        turns = tuple(turns_in(_shortened(turns[0].text)))
+    last = [turn.text for turn in takewhile(lambda turn: turn.role == "user", reversed(turns))]
+    whole = "\n".join(reversed(last))
+    question, earlier = (
+        _shortened(whole),
+        [turn for turn in turns[: len(turns) - len(last)] if turn.role != "assistant"],
+    )
+    orders = [_shortened(turn.text) for turn in earlier[:1] + earlier[1:][-_MOST_TURNS:]]
+    work = asks.work_in(question)
+    if EFFORT in work or any(map(_HIGH_EFFORT.search, (question, *orders))):
+        return Need(barred="the request asks for high effort")
+    traits = _traits(question, work)
+    if request.tools:
+        return Need("call", answerable=True, least=0, parts=parts_of(question, in_turn=True), traits=traits)
+    plain = question is whole and UNREADABLE not in question and _holds_one_value(request.schema)
+    ordered = len(earlier) > len(orders) or not all(map(_leaves_no_order, earlier))
+    if ordered and any(asks.work_in(each) for each in orders):
+        plain = False
+    if has_options(question):
+        besides = bool(work or parts_of(without_options(question)))
+        return Need("choice", answerable=plain and not besides, least=LOOSE * (besides or ordered), traits=traits)
+    more = asks.more_than_a_value(question)
+    value: Kind = "maths" if _FORMULA.search(question) or _LATEX.search(question) else "short"
+    if plain and not more:
+        return Need(value, answerable=True, least=LOOSE * ordered, traits=traits)
+    parts = parts_of(question)
+    checked = work & {CHECK, PROOF} or more in (asks.SEVERAL_VALUES, asks.SEVERAL_SOLUTIONS)
+    least = CHECKED if checked else LOOSE
+    if plain and not (parts or work) and (_FORMULA.search(question) or asks.is_foreign_sum(question)):
+        return Need(value, answerable=True, least=least, traits=traits)
+    return Need("code" if CODE in work or _CODE.search(question) else "open", least=least, parts=parts, traits=traits)
+
+
+def _shortened(text: str) -> str:
+    half = LONGEST_QUESTION // 2
+    return text if len(text) <= LONGEST_QUESTION else f"{text[:half]}\n{text[-half:]}"
+
+
+def _traits(question: str, work: set[str]) -> tuple[float, ...]:
+    tail = question[-500:]
+    wide = 1 - len(tail.encode("ascii", "ignore")) / max(len(tail), 1)
+    return math.log1p(min(len(question), 2000)), wide, float(WRITING in work)
 
 
 def _leaves_no_order(turn: Turn) -> bool:
@@ -50,7 +117,9 @@ def _leaves_no_order(turn: Turn) -> bool:
     return asks.asks_for_nothing(turn.text) or (turn.role == "user" and not asks.more_than_a_value(turn.text))
 
 
-def _holds_one_value(schema: Mapping[str, Any]) -> bool:
+def _holds_one_value(schema: Mapping[str, Any] | None) -> bool:
+    if schema is None:
+        return True
     fields = schema.get("properties")
     if isinstance(fields, Mapping) and len(fields) == 1:
         (schema,) = fields.values()

@@ -39,9 +39,18 @@ class Cues:
     step: NDArray[Any]
     bias: NDArray[Any]
 
-    def score(self, hashes: list[int]) -> NDArray[Any]:
-        rows = self.weights.take(np.array(hashes) & (len(self.weights) - 1), axis=0)
+    def score(self, hashes: list[int] | NDArray[Any]) -> NDArray[Any]:
+        rows = self.weights.take(np.asarray(hashes) & (len(self.weights) - 1), axis=0)
         return rows.sum(axis=0) * features.scale(len(hashes)) * self.step + self.bias  # type: ignore[no-any-return]
+
+    def pack(self, lead: str) -> archive.Arrays:
+        return {f"{lead}weights": self.weights, f"{lead}step": self.step, f"{lead}bias": self.bias}
+
+    @classmethod
+    def unpack(cls, arrays: archive.Arrays, lead: str, count: int) -> "Cues":
+        cues = cls(*(arrays[lead + name] for name in ("weights", "step", "bias")))
+        archive.require(len(cues.weights).bit_count() == 1 and cues.score([0]).shape == (count,))
+        return cues
 
 
 @dataclass(frozen=True)
@@ -52,11 +61,30 @@ class Head:
     inner_bias: NDArray[Any]
     outer: NDArray[Any]
     bias: float
-    threshold: float
+    threshold: float = 0.5
+
+    def hidden(self, context: NDArray[Any]) -> NDArray[Any]:
+        return np.maximum(context @ self.inner + self.inner_bias, 0)  # type: ignore[no-any-return]
+
+    def logits(self, contexts: NDArray[Any]) -> Any:
+        return self.hidden(contexts) @ self.outer + self.bias
+
+    def logit(self, context: NDArray[Any]) -> float:
+        return float(self.logits(context))
 
     def chance(self, context: NDArray[Any]) -> float:
-        logit = float(np.maximum(context @ self.inner + self.inner_bias, 0) @ self.outer) + self.bias
-        return 0.5 + 0.5 * math.tanh(0.5 * logit)
+        return 0.5 + 0.5 * math.tanh(0.5 * self.logit(context))
+
+    def pack(self, lead: str) -> tuple[dict[str, Any], archive.Arrays]:
+        layers = {f"{lead}inner": self.inner, f"{lead}inner_bias": self.inner_bias, f"{lead}outer": self.outer}
+        return {"bias": self.bias, "threshold": self.threshold}, layers
+
+    @classmethod
+    def unpack(cls, numbers: dict[str, Any], arrays: archive.Arrays, lead: str, size: int) -> "Head":
+        inner, inner_bias, outer = (arrays[lead + layer] for layer in ("inner", "inner_bias", "outer"))
+        head = cls(inner, inner_bias, outer, float(numbers["bias"]), float(numbers["threshold"]))
+        head.chance(np.zeros(size))  # raises if the shapes don't fit
+        return head
 
 
 @dataclass
@@ -91,38 +119,38 @@ class StackedDetector:
     def asks(self, cues: NDArray[Any]) -> bool:
         return self.encoder is not None and (self.encoder.weight is None or cues[_ONSET] > FLOOR)
 
-    def save(self, path: Path) -> None:
-        arrays = {"cues.weights": self.cues.weights, "cues.step": self.cues.step, "cues.bias": self.cues.bias}
-        numbers = {}
+    def pack(self) -> tuple[dict[str, Any], archive.Arrays]:
+        arrays, numbers = self.cues.pack("cues."), {}
         for name, head in self.heads.items():
-            arrays |= {f"{name}.inner": head.inner, f"{name}.inner_bias": head.inner_bias, f"{name}.outer": head.outer}
-            numbers[name] = {"bias": head.bias, "threshold": head.threshold}
+            numbers[name], layers = head.pack(f"{name}.")
+            arrays |= layers
         header: dict[str, Any] = {"features": features.NAME, "heads": numbers, "credit": self.credit}
         if self.encoder:
             header["encoder"], weights = self.encoder.pack()
             arrays |= weights
-        archive.write(path, "detector", VERSION, header, arrays)
+        return header, arrays
+
+    @classmethod
+    def unpack(cls, header: dict[str, Any], arrays: archive.Arrays, path: Path) -> "StackedDetector":
+        if header["features"] != features.NAME:
+            raise SurefootError(f"The detector {path} uses features that this release lacks: upgrade surefoot.")
+        cues = Cues.unpack(arrays, "cues.", len(features.CUES))
+        heads = {name: Head.unpack(header["heads"][name], arrays, f"{name}.", features.CONTEXT_SIZE) for name in HEADS}
+        encoder = None
+        if "encoder" in header:
+            require_extra(f"The detector {path}", "transformers", "torch", "transformers")
+            from surefoot.detect.encoder import Encoder
+
+            encoder = Encoder.unpack(header["encoder"], arrays)
+        return cls(cues, heads, header["credit"], encoder)
+
+    def save(self, path: Path) -> None:
+        archive.write(path, "detector", VERSION, *self.pack())
 
     @classmethod
     def load(cls, path: Path) -> "StackedDetector":
         with archive.read(path, "detector", VERSION) as (header, arrays):
-            if header["features"] != features.NAME:
-                raise SurefootError(f"The detector {path} uses features that this release lacks: upgrade surefoot.")
-            cues = Cues(arrays["cues.weights"], arrays["cues.step"], arrays["cues.bias"])
-            archive.require(len(cues.weights).bit_count() == 1 and cues.score([0]).shape == (len(features.CUES),))
-            heads = {}
-            for name in HEADS:
-                inner, inner_bias, outer = (arrays[f"{name}.{layer}"] for layer in ("inner", "inner_bias", "outer"))
-                numbers = header["heads"][name]
-                heads[name] = Head(inner, inner_bias, outer, float(numbers["bias"]), float(numbers["threshold"]))
-                heads[name].chance(np.zeros(features.CONTEXT_SIZE))  # raises if the shapes don't fit
-            encoder = None
-            if "encoder" in header:
-                require_extra(f"The detector {path}", "transformers", "torch", "transformers")
-                from surefoot.detect.encoder import Encoder
-
-                encoder = Encoder.unpack(header["encoder"], arrays)
-            return cls(cues, heads, header["credit"], encoder)
+            return cls.unpack(header, arrays, path)
 
 
 class _Reader:
@@ -135,7 +163,7 @@ class _Reader:
 
     def read(self, sentence: Sentence) -> Reading:
         text = features.normalise(sentence)
-        cues = self._cues.score(features.wording(text))
+        cues = self._cues.score(wording := features.wording(text))
         context, score, candidate = self._context, 0.0, None
         encoder, possible = self._detector.encoder, may_be_onset(cues)
         if encoder or possible:
@@ -158,4 +186,4 @@ class _Reader:
                 candidate = sentence
             self._seeking = candidate is None
         context.add(sentence, cues)
-        return Reading(score, onset, candidate)
+        return Reading(score, onset, candidate, wording)

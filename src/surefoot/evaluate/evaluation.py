@@ -24,7 +24,7 @@ from surefoot.grading.own import OwnGrader
 from surefoot.jobs import replicas
 from surefoot.jobs.progress import Progress
 from surefoot.jobs.schedule import Job, Permits, Schedule
-from surefoot.presets import POOL, FilePath, Steering
+from surefoot.presets import FIT, MAX_LOSS, POOL, FilePath, Steering
 from surefoot.records.runs import BASE, Problem
 from surefoot.run.tasks import together
 
@@ -42,6 +42,8 @@ class EvalSettings:
     model: str | None = None
     pool: str | None = None
     detector: str | None = None
+    fit: Path | None = None
+    """A policy file."""
     sampling: Sampling = Sampling(seed=0)  # noqa: RUF009 - it is frozen
     max_tokens: int | None = None
     """Without it, that of the run in `out`, or else as much as the engine allows."""
@@ -55,8 +57,15 @@ class EvalSettings:
 
 async def evaluate(plan: EvalSettings, progress: Progress) -> int:
     """Returns how many rollouts failed."""
-    steerings = {  # with each method's risk, so that one which the pool can't bound is refused at once
-        each.files: Steering.of(each.files, None, plan.pool, plan.detector, each.parameters.get("risk"))
+    steerings = {
+        each.files: Steering.of(
+            each.files,
+            None,
+            plan.pool,
+            plan.detector,
+            each.parameters.get("max_loss"),
+            plan.fit if each.files != "paper" else None,
+        )
         for each in plan.methods
     }
     async with AsyncExitStack() as stack:
@@ -84,8 +93,8 @@ async def evaluate(plan: EvalSettings, progress: Progress) -> int:
                 await replicas.require_logprobs(engines[0], method.kind)
         if with_tools := next((problem for problem in problems if problem.tools), None):
             await replicas.require_tools(engines[0], setup.messages(with_tools), with_tools.tools)
-        pool = digest_of(plan.pool or POOL)
-        methods = {method.name: method.describe(setup.sampling.max_tokens, pool) for method in plan.methods}
+        digests = digest_of(plan.pool or POOL), digest_of(plan.fit or FIT)
+        methods = {method.name: method.describe(setup.sampling.max_tokens, *digests) for method in plan.methods}
         settings = await _settings(plan, setup, engines)
         store.admit(settings, methods, plan.benchmarks, _notes(plan))
         for chosen in plan.benchmarks:
@@ -141,10 +150,11 @@ def _notes(plan: EvalSettings) -> list[str]:
         notes.append("Rechecks were found by the shipped detector. The paper's is RoBERTa.")
     for method in plan.methods:
         given = method.parameters
-        if given.get("risk"):
-            notes += [f"`{method.name}` ran at a risk of {given['risk']:g}."] * ("risk=" not in method.name)
-        elif method.preset and "tau=" not in method.name and given["tau"] != method.preset.tau:
-            notes.append(f"`{method.name}` ran at τ = {given['tau']:g}, not at its own {method.preset.tau:g}.")
+        if given.get("max_loss", MAX_LOSS) != MAX_LOSS and "max_loss=" not in method.name:
+            notes.append(f"`{method.name}` ran at a max_loss of {given['max_loss']:g}.")
+        if method.preset and "tau=" not in method.name and given["tau"] != method.preset.tau:
+            own = f", not at its own {method.preset.tau:g}" if method.preset.tau else ""
+            notes.append(f"`{method.name}` ran at τ = {given['tau']:g}{own}.")
     if kinds & {"ftm", "ftm-selective"}:
         notes.append("`ftm` has surefoot's detector, and a question to the model, in place of its two trained models.")
     return notes + ([] if plan.detector else seen_notes(plan.benchmarks))

@@ -12,11 +12,13 @@ from surefoot.detect.features import plainly_answers
 from surefoot.engines.base import Engine
 from surefoot.errors import SurefootError
 from surefoot.policy_loader import load_policy, names_a_policy, source_digest
-from surefoot.presets import DEFAULT, PRESETS, SIGNAL, Preset, Steering, check_risk
+from surefoot.presets import DEFAULT, MAX_LOSS, PRESETS, SIGNAL, Preset, Steering, check_max_loss
 from surefoot.records.runs import BASE
 
 SIGNALS = {"strong": SIGNAL, "weak": "I am not going to do that just now.", "onward": "Yes, that holds.\n\nSo,"}
 """The weak one neither says that the result stands nor points forward. `onward` also starts the next step."""
+MOVE_ON = "I will come back to this only if something later fails to fit.\n\nNext,"
+"""A signal that claims nothing."""
 
 NOWAIT_WORDS = (
     *("wait", "alternatively", "hmm", "but", "however", "alternative", "another", "check", "double-check"),
@@ -36,7 +38,7 @@ _SIGNALLING = {"signal": "strong", "cooldown": 3}
 
 def _of_preset(preset: Preset) -> dict[str, Any]:
     own = _SIGNALLING if preset.signal else {"probes": None}  # no limit
-    return {"tau": preset.tau} | own | ({"risk": None} if preset.takes_risk else {})
+    return {"tau": preset.tau} | own | ({"max_loss": MAX_LOSS} if preset.takes_max_loss else {})
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -46,14 +48,16 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "ftm-selective": {},
     **{name: _of_preset(preset) for name, preset in PRESETS.items()},
     "always-end": {},
+    "skip-sure": {"tau": 0.8, "cooldown": 3},
     "deer": {"threshold": 0.95, "share": 0.9},
     "deer-qwen3": {"threshold": 0.95, "share": 0.8},
+    "deer-late": {"threshold": 0.99, "share": 0.9, "tokens": 8000},
     "dynasor": {"window": 2, "every": 32},
     "nowait": {},
     "budget": {"tokens": None},  # a quarter of the cap
     "random": {"rate": None, **_SIGNALLING},  # the rate at which `paper` suppressed in the same run
 }
-_SHARES = ("tau", "risk", "threshold", "share", "rate")
+_SHARES = ("tau", "max_loss", "threshold", "share", "rate")
 _LEAST = {"cooldown": 0, "probes": 0, "window": 1, "every": 1, "tokens": 1}
 
 
@@ -65,7 +69,7 @@ class Method:
     parameters: dict[str, Any]
 
     @classmethod
-    def parse(cls, spelled: str, tau: float | None = None, risk: float | None = None) -> "Method":
+    def parse(cls, spelled: str, tau: float | None = None, max_loss: float | None = None) -> "Method":
         if names_a_policy(spelled.strip()) and not _lacks_a_value(spelled):
             return cls(load_policy(spelled.strip())[0], OWN, {})
         kind, *pairs = (part.strip().lower() for part in spelled.split(":"))
@@ -77,12 +81,12 @@ class Method:
         defaults, own = dict(_DEFAULTS[kind]), {}
         for pair in pairs:
             key, _, value = (part.strip() for part in pair.partition("="))
-            if key not in defaults:
+            if (key := key.replace("-", "_")) not in defaults:
                 takes = f"takes {', '.join(defaults)}, and no" if defaults else "has no parameters, so no"
                 raise SurefootError(f"The method {kind} {takes} {key[:40]!r}.")
             own[key] = _value(kind, key, value)
-        if "risk" in defaults and (risk or "risk" in own):  # which leaves τ only a floor
-            defaults |= {"tau": 0.0, "risk": risk}
+        if "max_loss" in defaults and max_loss:
+            defaults["max_loss"] = max_loss
         if "tau" in defaults and tau is not None:
             defaults["tau"] = tau
         parameters = defaults | own
@@ -96,19 +100,21 @@ class Method:
     @property
     def files(self) -> str:
         """The preset whose estimates go into its record."""
-        return self.preset.name if self.preset else DEFAULT if self.kind == OWN else "paper"
+        return self.preset.name if self.preset else DEFAULT if self.kind in (OWN, "skip-sure") else "paper"
 
     @property
     def needs_rate(self) -> bool:
         return self.kind == "random" and self.parameters["rate"] is None
 
-    def describe(self, cap: int, pool: str) -> dict[str, Any]:
-        """All that sets it apart, for the run's record. `pool` is the digest of the one in use."""
+    def describe(self, cap: int, pool: str, fit: str) -> dict[str, Any]:
+        """All that sets it apart, for the run's record. `pool` and `fit` are digests of the files in use."""
         described = {"kind": self.kind, **self.parameters}
         if "signal" in described:
             described["signal_text"] = SIGNALS[described["signal"]]
         if self.preset:
             described |= {"preset": self.preset.name, "pool": pool, "signal": described.get("signal")}
+        if self.preset and self.preset.calibrated:
+            described["policy"] = fit
         if self.kind == OWN:
             described |= {"source": source_digest(self.name), "pool": pool}
         if self.kind == "budget":
@@ -123,7 +129,9 @@ class Method:
                 preset = replace(preset, signal=SIGNALS[given["signal"]], cooldown=given["cooldown"])
             elif given["probes"] is not None:
                 preset = replace(preset, most_probes=given["probes"])
-            return replace(files, preset=preset, tau=given["tau"], risk=given.get("risk", preset.risk)).policy()
+            return replace(
+                files, preset=preset, tau=given["tau"], max_loss=given.get("max_loss", preset.max_loss)
+            ).policy()
         match self.kind:
             case "full-suppress" | "random":
                 return rivals.SuppressBlindly(
@@ -136,6 +144,11 @@ class Method:
             case "deer" | "deer-qwen3":
                 limit = int(given["share"] * cap)
                 return rivals.Deer(threshold=given["threshold"], limit=limit, qwen3=self.kind != "deer")
+            case "deer-late":
+                limit = min(int(given["share"] * cap), given["tokens"])
+                return rivals.Deer(threshold=given["threshold"], limit=limit, most=30)
+            case "skip-sure":
+                return rivals.SkipWhenSure(given["tau"], MOVE_ON, given["cooldown"])
             case "dynasor":
                 return rivals.Dynasor(same=same, **given)
             case "budget":
@@ -147,20 +160,20 @@ class Method:
 
 
 def choose(
-    spelled: Iterable[str], experiments: Iterable[str], tau: float | None, risk: float | None = None
+    spelled: Iterable[str], experiments: Iterable[str], tau: float | None, max_loss: float | None = None
 ) -> list[Method]:
     """What was named, after `base`, with which everything is compared."""
     if tau is not None:
         _value("paper", "tau", str(tau))
-    check_risk(risk)
+    check_max_loss(max_loss)
     names = [BASE, *spelled]
     for experiment in experiments:
         if experiment.lower() not in EXPERIMENTS:
             raise SurefootError(f"There is no experiment {experiment[:40]!r}: choose from {', '.join(EXPERIMENTS)}.")
         names += EXPERIMENTS[experiment.lower()]
-    methods = [Method.parse(name, tau, risk) for name in names]
-    if risk and not any("risk" in method.parameters for method in methods):
-        raise SurefootError("None of these methods takes a risk: add default.")
+    methods = [Method.parse(name, tau, max_loss) for name in names]
+    if max_loss and not any("max_loss" in method.parameters for method in methods):
+        raise SurefootError("None of these methods takes a max_loss: add default.")
     if any(method.needs_rate for method in methods):
         methods.append(Method.parse("paper", tau))
     return list({method.name: method for method in methods}.values())
@@ -205,6 +218,6 @@ def _value(kind: str, key: str, text: str) -> Any:
     if not (0 <= number <= 1 if key in _SHARES else number >= _LEAST[key]):
         wanted = "from 0 to 1" if key in _SHARES else f"a whole number of at least {_LEAST[key]}"
         raise SurefootError(f"{kind}'s {key} must be {wanted}, not {text[:40]!r}.")
-    if key == "risk":
-        check_risk(number)
+    if key == "max_loss":
+        check_max_loss(number)
     return number

@@ -30,12 +30,12 @@ class Surefoot(LogitsProcessor):  # type: ignore[misc]
         preset: str = "default",
         *,
         tau: float | None = None,
-        risk: float | None = None,
+        max_loss: float | None = None,
         pool: Pool | FilePath | None = None,
         detector: FilePath | None = None,
         tools: bool | None = None,
     ) -> None:
-        self._steering = Steering.of(preset, tau, pool, detector, risk)
+        self._steering = Steering.of(preset, tau, pool, detector, max_loss)
         self._vocabulary, self._tools = Vocabulary(tokenizer), tools
         self._last: Any = None
         self._start = 0

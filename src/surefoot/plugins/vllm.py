@@ -47,8 +47,8 @@ class Surefoot(*_bases()):  # type: ignore[misc]
             raise ValueError("surefoot's plugin needs the tokenizer: leave out --skip-tokenizer-init.")
         if is_pin_memory is None and not hasattr(device_or_states, "all_token_ids"):
             raise ValueError(f"{_SUPPORTED}, and this runner is neither.")
-        given: dict[str, Any] = {name: _setting(name) for name in ("preset", "tau", "risk", "pool", "detector")}
-        for name in ("tau", "risk"):
+        given: dict[str, Any] = {name: _setting(name) for name in ("preset", "tau", "max_loss", "pool", "detector")}
+        for name in ("tau", "max_loss"):
             try:
                 given[name] = given[name] and float(given[name])
             except ValueError as error:

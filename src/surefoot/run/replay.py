@@ -51,7 +51,7 @@ def scene_of(trace: Trace, happened: Sequence[Mapping[str, Any]] = (), question:
 
 
 def asks_for_an_answer(probe: Probe) -> bool:
-    return probe.text.endswith(("\\boxed", "\\boxed{"))
+    return probe.boxed or probe.whole
 
 
 def recorded_answers(probes: Sequence[RecordedProbe]) -> Answerer | None:
@@ -71,9 +71,9 @@ def recorded_answers(probes: Sequence[RecordedProbe]) -> Answerer | None:
             return trial_answer(f"{last.answer}}}", ())
         if near and at - near.at <= REACH:
             trial = _trial(near.answer, near.confidence or 0.0)
-        else:  # A live probe would have had a confidence. Since there is no telling which, it must not end the thought.
-            trial = _trial(last.answer if last else "", 0.0)
-        if probe.text.endswith("{"):
+        else:  # a live probe would have had a confidence, and there is no telling which
+            trial = trial_answer(f"{last.answer if last else ''}}}", ())
+        if probe.whole or probe.text.endswith("{"):
             return trial
         # As DEER reads it: the model opens the box, and closes the thought. The recorded confidence allows for that.
         return replace(trial, text=f"{{{trial.text}{_CLOSERS}", logprobs=(0.0, *trial.logprobs))
@@ -124,7 +124,7 @@ def replay(
     *,
     preset: str = DEFAULT,
     tau: float | None = None,
-    risk: float | None = None,
+    max_loss: float | None = None,
     pool: Pool | FilePath | None = None,
     detector: FilePath | None = None,
     policy: PolicyName | None = None,
@@ -135,5 +135,5 @@ def replay(
 ) -> list[Decision]:
     """The decision on each onset in a recorded trace, with or without its markers. Offsets index `text`."""
     request = Request.of(messages, tools=tools, schema=schema, effort=effort)
-    events = shadow_events(text, Steering.of(preset, tau, pool, detector, risk, policy), request)
+    events = shadow_events(text, Steering.of(preset, tau, pool, detector, max_loss, policy), request)
     return [event for event in events if isinstance(event, Decision)]

@@ -71,7 +71,7 @@ async def asolve(
     api_key: str | None = None,
     preset: str = "default",
     tau: float | None = None,
-    risk: float | None = None,
+    max_loss: float | None = None,
     pool: Pool | FilePath | None = None,
     detector: FilePath | None = None,
     policy: PolicyName | None = None,
@@ -85,7 +85,7 @@ async def asolve(
     """
     if inspect.iscoroutinefunction(on_event):
         raise SurefootError("on_event must be a plain function: it is not awaited.")
-    task = Task.of(question, Steering.of(preset, tau, pool, detector, risk, policy), sampling)
+    task = Task.of(question, Steering.of(preset, tau, pool, detector, max_loss, policy), sampling)
 
     async def on(opened: Engine) -> Reply:
         run = task.steered(opened, on_event)

@@ -6,7 +6,7 @@ from typing import Any
 
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool
-from surefoot.presets import DEFAULT, Steering, every_preset, granted, overrides_of, stamped
+from surefoot.presets import DEFAULT, Steering, every_preset, granted, overrides_of, policy_file, stamped
 from surefoot.serve.settings import Settings
 
 Changes = list[tuple[str | None, str | None]]
@@ -18,7 +18,7 @@ class Models:
         """Raises SurefootError for a setting or a file that can't be used."""
         self._given: dict[str | None, dict[str, Any]] = {None: settings.steering}
         for name, own in settings.models.items():
-            self._given[name] = settings.steering | overrides_of(own)
+            self._given[name] = settings.steering | overrides_of(own, settings.steering)
         self._stamps: dict[str | Path | None, object] = {name: _stamp(given) for name, given in self._given.items()}
         self._loaded = {name: every_preset(**given) for name, given in self._given.items()}
         self._lessons = settings.lessons
@@ -79,4 +79,6 @@ class Models:
 
 
 def _stamp(given: dict[str, Any]) -> list[object]:
-    return [stamped(file) for file in (given.get("pool"), given.get("detector")) if file]
+    return [
+        stamped(file) for file in (given.get("pool"), given.get("detector"), policy_file(given.get("policy"))) if file
+    ]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from surefoot.control.generation import Generation
 from surefoot.control.ledger import added_up
-from surefoot.control.scope import why_open
+from surefoot.control.scope import need_of, why_barred
 from surefoot.engines.base import Body
 from surefoot.errors import EngineError
 from surefoot.presets import Steering
@@ -41,7 +41,7 @@ class SteeredReply:
         shared, record, request, drivers = self._shared, self._record, self._shared.request, self._drivers
         # Only a policy that might end the thought needs all of the prompt, to see what the template has added.
         preset = shared.steering.preset
-        request.upstream.whole_prompt = bool(preset.own) or (preset.calibrated and not why_open(request.asked))
+        request.upstream.whole_prompt = bool(preset.own) or (preset.calibrated and not why_barred(request.asked))
         drivers.append(first := ProxyDriver(shared, request.upstream, place))
         try:
             if reason := await first.prepare():
@@ -107,7 +107,7 @@ class SteeredReply:
             return declined[-1]
         if not any(each.transcript.thought for each in generations):
             return "no_thinking"
-        is_open = self._shared.steering.preset.calibrated and why_open(self._record.request)
+        is_open = self._shared.steering.preset.calibrated and need_of(self._record.request).barred
         return "open_request" if is_open else "nothing_to_skip"
 
     async def _conclude(self) -> None:

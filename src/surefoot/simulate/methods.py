@@ -1,6 +1,7 @@
 """Play a recorded trace to each of eval's methods."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from surefoot.control.policy import Observe
 from surefoot.control.protocols import Estimator
@@ -20,7 +21,7 @@ _CANNOT = {
 
 def why_not(method: Method) -> str | None:
     """Why recorded text can't show what it saves, as far as its name tells."""
-    return SIGNALS if "signal" in method.parameters else _CANNOT.get(method.kind)
+    return SIGNALS if "signal" in method.parameters or method.kind == "skip-sure" else _CANNOT.get(method.kind)
 
 
 class Simulator:
@@ -30,8 +31,9 @@ class Simulator:
         made: dict[type, Estimator] = {kind: kind(files.pool) for kind in set(kinds.values())}
         self._estimators = {name: made[kind] for name, kind in kinds.items()}
         for method in methods:
-            if risk := method.parameters.get("risk") or (method.preset and method.preset.risk):
-                Steering.of(pool=files.pool, risk=risk)  # refuses a pool that can't bound it
+            if method.preset:
+                loss = method.parameters.get("max_loss") or method.preset.max_loss or files.max_loss
+                replace(files, preset=method.preset, max_loss=loss).checked()
 
     def read(self, scene: Scene) -> Playback:
         return Playback(scene.output, scene.opened, scene.request, self._files.detector)

@@ -24,6 +24,8 @@ _PARTS = re.compile(
 )
 _OTHER_SCRIPT = re.compile(r"[\u0400-\u1dff\u2e80-\ud7ff¿¡]")
 _UNKNOWN = re.compile(r"(?:the )?(?:real |complex )?(?:values? of |number |for )?([a-z])\b(?! ?[-+*/^(_.'])", re.I)
+WISH = re.compile(r"\b(?:I|we)(?: also| still| will|'ll| would|'d)+ (?:need|want|like)\b|\b(?:can|could) you\b", re.I)
+SEVERAL_VALUES, SEVERAL_SOLUTIONS = "asks for several values", "may have several solutions"
 _NO_VALUE = "is not plainly a question for one value"
 
 
@@ -32,12 +34,11 @@ def more_than_a_value(request: str) -> str | None:
     if "```" in request or _OTHER_SCRIPT.search(request):
         return "has code or another language, so there is no telling what it needs"
     prose, formulas = _without_formulas(request)
-    sentences = [" ".join(each.split()).strip(" *_#>-") for each in _SENTENCE_END.split(prose)]
-    sentences = [each for each in sentences if re.search(r"[\w§]", each) and not book.FORM.fullmatch(each.lower())]
+    sentences = _sentences(prose)
     text = " ".join(sentences).lower()
     if work := _work(text):
         return f"asks for {work}"
-    asking = [at for at, each in enumerate(sentences) if _asks(each)]
+    asking = [at for at, each in enumerate(sentences) if is_asking(each)]
     if len(asking) == 2 and book.RESTATING.search(sentences[asking[0] + 1].lower()) and asking[1] <= asking[0] + 2:
         if more := _more_in(sentences[: asking[0] + 1], asking[0], prose, formulas):
             return more
@@ -50,6 +51,35 @@ def more_than_a_value(request: str) -> str | None:
     return _more_in(sentences, asking[0], prose, formulas) if asking else _NO_VALUE
 
 
+def sentences_of(request: str) -> list[str]:
+    """Without its formulas, and without those that say only how to set out the answer."""
+    return _sentences(_without_formulas(request)[0])
+
+
+def _sentences(prose: str) -> list[str]:
+    sentences = (" ".join(each.split()).strip(" *_#>-") for each in _SENTENCE_END.split(prose))
+    return [each for each in sentences if re.search(r"[\w§]", each) and not book.FORM.fullmatch(each.lower())]
+
+
+def work_in(request: str) -> set[str]:
+    """What it asks for beyond a value, by the names in `phrasebook.WORK`."""
+    text = " ".join(sentences_of(request)).lower()
+    return {kind for kind, pattern in book.WORK.items() if pattern.search(text)}
+
+
+def is_foreign_sum(request: str) -> bool:
+    """Whether it ends on its only question, which asks how many or how much in a language that the rules can't read."""
+    text = " ".join(sentences_of(request)).lower()
+    single = len(book.HOW_MANY.findall(text)) == len(re.findall("[?？]", text)) == 1
+    return single and text.endswith(("?", "？")) and bool(re.search(r"\d", text))
+
+
+def leads_a_list(text: str) -> bool:
+    """Whether it breaks off in an order, as "Find:" does, so that each item which follows is asked for."""
+    last = "".join(sentences_of(text)[-1:])
+    return not last.endswith((".", "?")) and bool(book.ASKING.match(last.lower()) and len(last.split()) < 8)
+
+
 def _more_in(sentences: list[str], at: int, prose: str, formulas: list[str]) -> str | None:
     """`at` is the sentence that asks."""
     ask = book.VALUE_ASK.fullmatch(sentences[at].lower())
@@ -58,13 +88,13 @@ def _more_in(sentences: list[str], at: int, prose: str, formulas: list[str]) -> 
     before = sentences[at][: len(ask["lead"] or "")]
     after = " ".join(dropwhile(book.AFTERWORD.fullmatch, map(str.lower, sentences[at + 1 :])))
     clauses = _CLAUSE_END.split(sentences[at][len(before) :])[1:]
-    if _asks(before) or any(map(book.ORDER.match, clauses)) or (after and not book.NOTE.fullmatch(after)):
+    if is_asking(before) or any(map(book.ORDER.match, clauses)) or (after and not book.NOTE.fullmatch(after)):
         return "has more in it than one question"
     if not all(map(_is_given, [*sentences[:at], before])) or any(_is_remark(each.lower()) for each in clauses):
         return "has more in it than a question and its facts"
     if _wants_several(ask["wanted"]) or not all(map(_is_condition, ask["wanted"].split(", ")[1:])):
-        return "asks for several values"
-    return "may have several solutions" if _may_have_several_solutions(ask, prose, formulas) else None
+        return SEVERAL_VALUES
+    return SEVERAL_SOLUTIONS if _may_have_several_solutions(ask, prose, formulas) else None
 
 
 def asks_for_nothing(instructions: str) -> bool:
@@ -134,7 +164,7 @@ def _without_formulas(request: str) -> tuple[str, list[str]]:
     return re.sub(r"(?<![.?!:\s])\s*\n\s*(?=[a-z§])", " ", "".join(parts) + text[at:]), formulas
 
 
-def _asks(sentence: str) -> bool:
+def is_asking(sentence: str) -> bool:
     """Whether it is a question, an order or a wish, and no plain statement."""
     sentence = sentence.lstrip("( ")
     ordering = book.ORDER.match(sentence[:1].lower() + sentence[1:])  # "Set A" names a set

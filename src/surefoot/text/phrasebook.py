@@ -39,12 +39,19 @@ _PIECES = r"""
     e-?mail memo poem haiku limerick sonnet essay tweet summary paragraph reminder write-?up json csv markdown apology
     caption (?:text|note|message|letter|reply)_(?:to|for|about)
 """
+PROOF, CHECK, EFFORT, CODE, WRITING = (
+    "a proof or an explanation",
+    "a check",
+    "high effort",
+    "code",
+    "a piece of writing",
+)
 WORK = {
-    "a proof or an explanation": _words(_PROOF + " why"),
-    "a check": _words(_CHECK + _DOUBT),
-    "high effort": _words(_CARE + " carefully thoroughly"),
-    "code": _words(_CODE),
-    "a piece of writing": _words(_PIECES),
+    PROOF: _words(_PROOF + " why"),
+    CHECK: _words(_CHECK + _DOUBT),
+    EFFORT: _words(_CARE + " carefully thoroughly"),
+    CODE: _words(_CODE),
+    WRITING: _words(_PIECES),
 }
 """What a question may ask for beyond a value, by its name in a reason."""
 MORE_TO_DO = re.compile(
@@ -53,6 +60,11 @@ MORE_TO_DO = re.compile(
     rf"(?:{_any(_PIECES)}|message|note|text|reply|story|code|script|program|query)\b"
 )
 """In a thought, the model's own reading of the request."""
+HOW_MANY = re.compile(
+    r"\b(?:cuánt[oa]s?|cuál es|combien|quel(?:le)? est|wie ?viele?|wie (?:alt|lange?|groß|weit)|quant[oiae]s?|qual è"
+    r"|qual é|hoeveel|сколько)\b|多少|几[个岁天人]|いくつ|いくら|何[個人円分歳]|몇|얼마"
+)
+"""In other languages than English."""
 IDENTITY = re.compile(
     r"you(?: are|'re) [\w '-]{1,60}"
     r"(?:, (?:an? [\w '-]{1,40}|(?:created|made|built|trained|developed) by [\w -]{1,30}))?\.?"
@@ -113,7 +125,7 @@ ORDER = re.compile(
 VALUE_ASK = re.compile(
     rf"(?P<lead>.*?(?:,|\bthen\b|§) ?|.*? (?=how |what ))??{_OPENER}(?:(?:can|could) you (?:please )?(?:tell me )?)?"
     r"(?:(?:for|at|in|on|by|to|of|after|with|from|about|approximately|exactly) )?"
-    rf"(?P<wanted>(?:{_FIND}|express|what|what'?s|which|how "
+    rf"(?P<wanted>(?:{_FIND}|express|what|what'?s|which|who(?= (?:is|was|\w+ed|w\w+) )|how "
     rf"(?!(?:do|does|did|can|could|should|would|is|are|to|about)\b)\w+)\b.*)",
     re.DOTALL,
 )
@@ -202,6 +214,9 @@ FORM = re.compile(
     rf"(?:[ ,]+{_SHAPES}\b|[ ,]+§)*+"
     r"|(?:let'?s |you should )?(?:reason|think|work)(?: it)?(?: out| through)? step[- ]by[- ]step"
     r"|(?:solve|answer) (?:the following|the|this)(?: math(?:s|ematics)?)? (?:problem|question)(?: step[- ]by[- ]step)?"
+    r"|(?:(?:end|finish) your (?:reply|response|answer) with a line|the last line of your (?:reply|response) should be)"
+    r" (?:of|in) the (?:following )?form(?:at)?:? \W*(?:final )?answer\W*(?:\W*(?:answer|letter|x|§)\W*)?"
+    r"|\W+(?:answer|letter)\W+"
     r"|(?:quick |math )?(?:question|problem)|answer|hi|hello|hey|thanks|thank you|be (?:brief|concise|helpful)|/think"
     r")(?:,? please)?[.:!,]?\)?\.?"
 )

@@ -16,7 +16,7 @@ from surefoot.errors import SurefootError
 F = TypeVar("F", bound=Callable[..., Any])
 
 CONFIG_FILE = "surefoot.toml"
-STEERING = ("preset", "tau", "risk", "pool", "detector", "policy")
+STEERING = ("preset", "tau", "max_loss", "pool", "detector", "policy")
 MODELS = "surefoot.models"
 """The key in a context's `meta` of the file's settings for each model."""
 UNNAMED = "surefoot.unnamed"
@@ -26,13 +26,13 @@ _FILES = (*_READ, "record", "learn")
 # What a file that merely lies in the folder may set. It may have come with a stranger's repository, so none of these
 # chooses a host, a download, code to run, what is paid for, who may connect, or a file to write.
 _HARMLESS = (
-    *("preset", "tau", "risk", "shadow", "control", "max_tokens", "temperature", "top_p", "top_k", "seed"),
+    *("preset", "tau", "max_loss", "shadow", "control", "max_tokens", "temperature", "top_p", "top_k", "seed"),
     *("concurrency", "workers", "timeout", "drain", "max_body"),
 )
 _LISTS = ("upstream", "allow_host", "allow_origin")
 _SETTINGS: dict[str, type] = {
     **dict.fromkeys(("engine", "model", "preset", "policy", "host", "judge", "judge_model", *_LISTS, *_FILES), str),
-    **dict.fromkeys(("tau", "risk", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
+    **dict.fromkeys(("tau", "max_loss", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
     **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency"), int),
     **dict.fromkeys(("shadow", "open"), bool),
 }
@@ -201,13 +201,13 @@ replicas = together(
 steering = together(
     setting(
         "preset",
-        "'default'; 'careful', 'balanced' or 'eager', by risk; or 'paper'.",
+        "'default'; 'careful', 'balanced' or 'eager', by max-loss; or 'paper'.",
         default="default",
         metavar="NAME",
     ),
     setting("tau", "Skip a recheck if its chance of being unnecessary is above this. By default 0.8."),
-    setting("risk", "The share of a problem's mistake-finding checks that may be lost, on average. Try 0.15."),
-    setting("policy", "A surefoot.Policy of your own, in the preset's place.", metavar="MODULE:NAME"),
+    setting("max_loss", "The share of all answers that may go from right to wrong. By default 0.02."),
+    setting("policy", "A .policy file from `learn`, or module:Name for a surefoot.Policy.", metavar="FILE|NAME"),
     pool,
     detector,
     config,

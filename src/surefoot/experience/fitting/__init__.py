@@ -1,1 +1,1 @@
-"""What is fitted to a pool: the regression, the test of familiarity, and the thresholds for a risk."""
+"""What is fitted to a pool: the regression, and the test of familiarity."""

@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any
 
-from surefoot.experience.fitting.calibration import Risks
 from surefoot.experience.fitting.familiarity import Familiarity
 from surefoot.experience.fitting.regression import FIELDS, LogisticModel
 from surefoot.experience.table import Table
@@ -25,10 +24,6 @@ class Fits:
     @cached_property
     def familiarity(self) -> Familiarity:
         return Familiarity.fit(self._table)
-
-    @cached_property
-    def risks(self) -> Risks:
-        return Risks.of(self._table, self.regression.held_out)
 
     def pack(self) -> Arrays:
         regression, familiarity = self.regression, self.familiarity

@@ -54,14 +54,14 @@ def train_detector(traces: Sequence[LabelledTrace]) -> StackedDetector:
     asked = may_be_onset(scores.T)
     heads = dict(Steering.of().detector.heads)
     if _mixed(labels["onset"][asked]):
-        layers, chances = _fit_head(context, labels["onset"], asked, 1.0 + labels["rethink"], penalty=0.05)
+        layers, chances = fit_head(context, labels["onset"], asked, 1.0 + labels["rethink"], penalty=0.05)
         rethink = labels["rethink"]
         heads["onset"] = Head(*layers, best_threshold(chances * asked, labels["onset"], rethink, rethink.sum())[1])
 
     # Long traces have most of the onsets, but a thought is ended only once.
     weight = 3 / np.sqrt(np.bincount(table.trace, labels["onset"]) + 1)[table.trace]
     if _mixed(labels["after_answer"][labels["onset"]]):
-        layers, _ = _fit_head(context, labels["after_answer"], labels["onset"], weight, penalty=1.0)
+        layers, _ = fit_head(context, labels["after_answer"], labels["onset"], weight, penalty=1.0)
         heads["answered"] = Head(*layers, ANSWERED_THRESHOLD)
     return StackedDetector(_fit_cues(table, fold >= 0), heads)
 
@@ -84,13 +84,18 @@ def _label(trace: LabelledTrace, sentence: Sentence) -> dict[str, bool]:
     }
 
 
+def matrix_of(hashes: Sequence[NDArray[Any]]) -> Any:
+    """A sparse row for each sentence, scaled as `Cues.score` scales it."""
+    counts = np.array([len(row) for row in hashes])
+    values, columns = np.repeat(features.scale(counts), counts), np.concatenate(hashes) & (BUCKETS - 1)
+    matrix = sparse.csr_matrix((values, columns, np.r_[0, counts.cumsum()]), (len(hashes), BUCKETS))
+    matrix.sum_duplicates()
+    return matrix
+
+
 def _tabulate(traces: Sequence[LabelledTrace]) -> _Table:
     rows = [(i, sentence) for i, trace in enumerate(traces) for sentence in prose(trace)]
-    hashes = [np.array(features.wording(features.normalise(sentence))) & (BUCKETS - 1) for _, sentence in rows]
-    counts = np.array([len(row) for row in hashes])
-    values = np.repeat(features.scale(counts), counts)
-    wording = sparse.csr_matrix((values, np.concatenate(hashes), np.r_[0, counts.cumsum()]), (len(rows), BUCKETS))
-    wording.sum_duplicates()
+    wording = matrix_of([np.array(features.wording(features.normalise(sentence))) for _, sentence in rows])
     labelled = [_label(traces[i], sentence) for i, sentence in rows]
     labels = {name: np.array([row[name] for row in labelled]) for name in labelled[0]}
     return _Table([sentence for _, sentence in rows], np.array([i for i, _ in rows]), wording, labels)
@@ -111,6 +116,10 @@ def _fit_cues(table: _Table, rows: NDArray[Any]) -> Cues:
         model.fit(table.wording[used], table.labels[cue][used])
         weights.append(model.coef_[0])
         bias.append(model.intercept_[0])
+    return rounded(weights, bias)
+
+
+def rounded(weights: Sequence[NDArray[Any]], bias: Sequence[float]) -> Cues:
     matrix = np.array(weights).T
     step = np.abs(matrix).max(axis=0) / 127
     return Cues(np.ascontiguousarray(np.round(matrix / step), np.int8), step, np.array(bias))
@@ -126,15 +135,19 @@ def _describe(table: _Table, scores: NDArray[Any]) -> NDArray[Any]:
     return described
 
 
-def _fit_head(
-    context: NDArray[Any], label: NDArray[Any], rows: NDArray[Any], weight: NDArray[Any], penalty: float
+def fit_head(
+    context: NDArray[Any], label: NDArray[Any], rows: NDArray[Any], weight: NDArray[Any], penalty: float, **shape: Any
 ) -> tuple[tuple[NDArray[Any], NDArray[Any], NDArray[Any], float], NDArray[Any]]:
-    """A head's layers, with the standardisation folded in, and its chance for every row."""
+    """A head's layers, with the standardisation folded in, and its chance for every row.
+
+    `shape` is for each network.
+    """
+    shape = {"hidden_layer_sizes": (12,), "max_iter": 25} | shape
     mean, spread = context[rows].mean(axis=0), context[rows].std(axis=0) + 1e-6
     standard = (context[rows] - mean) / spread
     networks = []
     for seed in range(NETWORKS):
-        network = MLPClassifier((12,), alpha=penalty, learning_rate_init=0.003, max_iter=25, random_state=seed)
+        network = MLPClassifier(alpha=penalty, learning_rate_init=0.003, random_state=seed, **shape)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # stopping early is meant
             networks.append(network.fit(standard, label[rows], sample_weight=weight[rows]))
     inner = np.hstack([network.coefs_[0] for network in networks]) / spread[:, None]

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from surefoot.experience.pool import Experience, Pool, credit_of, experience_of
 from surefoot.experience.table import PRIOR, Table
 from surefoot.jobs.progress import Progress
-from surefoot.presets import DEFAULT, PRESETS, TEXT_ONLY_RISK
 from surefoot.report.statistics import Share
 
 FEWEST, FEWEST_PROBLEMS = 100, 30
@@ -33,10 +32,6 @@ class PoolHealth:
     credit: str
     auc: dict[str, Share]
     """Within each model, for the regression that `default` uses and for the vote of `paper`."""
-    risks: dict[str, float | None]
-    """The threshold of each preset that goes by a risk. None if the pool has too few problems to bound it."""
-    default_risk: float
-    """The bound at the default's τ, if it made no probes."""
     warnings: list[str]
 
 
@@ -57,7 +52,7 @@ def shortcomings(table: Table) -> list[str]:
 
 def health(pool: Pool) -> PoolHealth:
     experience = experience_of(pool)
-    table, risks = experience.table, experience.fits.risks
+    table = experience.table
     regression = auc_within_models(table, np.arange(len(table)), experience.fits.regression.held_out)
     auc = {"regression": regression, "vote": _vote_auc(experience)}
     warnings = shortcomings(table)
@@ -73,8 +68,6 @@ def health(pool: Pool) -> PoolHealth:
         labellers=dict(Counter(table.labellers).most_common()),
         credit=credit_of(pool),
         auc=auc,
-        risks={name: risks.threshold(preset.risk) for name, preset in PRESETS.items() if preset.risk},
-        default_risk=risks.bound(risks.least(TEXT_ONLY_RISK, PRESETS[DEFAULT].tau)),
         warnings=warnings,
     )
 

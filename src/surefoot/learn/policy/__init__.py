@@ -1,0 +1,1 @@
+"""Fit and calibrate the default policy on recorded thoughts."""

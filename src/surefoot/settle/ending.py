@@ -1,0 +1,128 @@
+"""End a thought once it has settled what was asked. docs/method.md gives the reasons."""
+
+import math
+from dataclasses import dataclass, field
+
+from surefoot.control.events import TrialAnswer
+from surefoot.control.policy import CLOSING, Deciding, End, Keep, Move, Observe, Thought
+from surefoot.control.protocols import Estimate
+from surefoot.control.scope import Kind
+from surefoot.settle import features
+from surefoot.settle.fit import LATE, Fit, Rule, score
+from surefoot.settle.watch import Watch
+
+_PLANNED = "My plan is settled, so I will write the whole reply now."
+CLOSINGS = {"call": "That is decided, so I will go ahead now.", "code": _PLANNED, "open": _PLANNED}
+NO_PROGRESS = "I am getting no further, so I will reply now with the best that I have."
+# For each degree of reflection: the logit of losing the answer below which a probe is worth its tokens, and how long
+# after the last, in characters and as a share of the thought.
+_WORTH_ASKING = ((-3, 600, 0.15), (-1, 150, 0.08), (0, 150, 0.02))
+_AFTER_A_CALL = 600  # which is a far longer trial answer than a box
+_REST = 150  # characters after an ending that was not applied
+
+
+def is_due(kind: Kind, reflection: int, logit: float, at: int, last: int) -> bool:
+    """Whether to probe at this position, when the last probe was at `last`."""
+    below, gap, share = _WORTH_ASKING[reflection]
+    return logit < below and at - last >= max(gap, share * at, _AFTER_A_CALL * (kind == "call"))
+
+
+def consents(kind: Kind, trial: TrialAnswer) -> bool:
+    """Whether an ending may go by it. Only in mathematics has agreement been shown to make up for confidence."""
+    return kind == "maths" or (trial.confidence or 0) > features.SURE
+
+
+@dataclass
+class EndWhenSettled(Observe):
+    """The text says when to ask, and the model's trial answers say whether to end. It never writes a signal."""
+
+    fit: Fit
+    max_loss: float
+    tau: float | None = None
+    """If set, it ends only at a recheck that the pool puts above this."""
+    probes_left: float = math.inf
+    _watch: Watch | None = field(default=None, init=False)
+    _trials: features.Trials = field(default_factory=features.Trials, init=False)
+    _judged: int = field(default=-1, init=False)
+    _start: int = field(default=-1, init=False)
+    _asked: int = field(default=0, init=False)
+    _ended: float = field(default=-math.inf, init=False)
+    _unanswered: bool = field(default=False, init=False)
+    _unsure: bool = field(default=False, init=False)
+
+    def on_recheck(self, thought: Thought, estimate: Estimate) -> Move | Deciding | None:
+        return self._consider(thought, estimate)
+
+    def on_sentence(self, thought: Thought) -> Move | Deciding | None:
+        return None if thought.sentence.end == self._judged else self._consider(thought, None)
+
+    def _consider(self, thought: Thought, estimate: Estimate | None) -> Move | Deciding | None:
+        """A thought that goes on is given a reason only at a recheck, or after a probe."""
+        if self._watch is None:
+            self._watch = Watch(thought)
+            self._rules = self.fit.rules.get(self._watch.need.kind)
+            self._cutoffs = [rule.bound.cutoff(self.max_loss) if rule else -math.inf for rule in self._rules or ()]
+        step, rules, end = self._watch.step(thought, estimate), self._rules, thought.sentence.end
+        if step.start != self._start:
+            self._start, self._memory = step.start, features.no_memory()
+        self._judged, cues = end, self.fit.cues.score(step.seen.wording)
+        self._memory = features.remember(self._memory, features.signals(cues, step.seen.signs))
+        if end - self._ended < _REST:
+            return estimate and Keep("an ending has only just been passed over")
+        if step.looping:
+            return self._end(thought, "the thought is repeating itself word for word", NO_PROGRESS)
+        if step.held or not rules:
+            return estimate and Keep(step.held or "the policy was not fitted to such requests", "abstain")
+        if self.tau is not None and (not estimate or estimate.doubt or (estimate.p_unnecessary or 0) <= self.tau):
+            return estimate and Keep(f"the pool does not put this check above τ = {self.tau:g}")
+        logit = rules.text.head.logit(features.describe(cues, self._memory, step.seen.facts))
+        if not (rules.probed and step.answerable and self.probes_left > 0 and self._cutoffs[1] > -math.inf):
+            return self._by_text(thought, logit, bool(estimate))
+        if is_due(self._watch.need.kind, step.reflection, logit, end - self._start, self._asked):
+            return self._by_probe(thought, rules.probed, logit, bool(estimate))
+        if self._unanswered:
+            return self._by_text(thought, logit, bool(estimate))
+        return estimate and Keep(f"it is too soon to ask: {_risk(logit)}")
+
+    def _is_settled(self, logit: float, thought: Thought, rule: int) -> bool:
+        assert self._watch
+        return bool(score(self._watch.need.kind, logit, thought.sentence.end - self._start) < self._cutoffs[rule])
+
+    def _by_text(self, thought: Thought, logit: float, explain: bool) -> Move | None:
+        if self._is_settled(logit, thought, 0) and not self._unsure:
+            return self._end(thought, f"the text shows that the thought has settled: {_risk(logit)}")
+        if not explain:
+            return None
+        return Keep("the model was not sure, and can't be asked again" if self._unsure else _risk(logit))
+
+    def _by_probe(self, thought: Thought, rule: Rule, logit: float, explain: bool) -> Deciding:
+        assert self._watch
+        need, at = self._watch.need, thought.sentence.end - self._start
+        trial: TrialAnswer | None = yield need.probe(thought.format)
+        self._unanswered = trial is None
+        if trial is None or not (trial.text or trial.answer):
+            self.probes_left = 0 if trial else self.probes_left  # the next would fare no better
+            return self._by_text(thought, logit, explain or trial is not None)
+        self.probes_left, self._asked = self.probes_left - 1, at
+        logit, sure = rule.head.logit(self._trials.describe(trial, at, logit)), (trial.confidence or 0) > features.SURE
+        self._unsure = trial.confidence is not None and not sure
+        told = (
+            "gave no confidence"
+            if trial.confidence is None
+            else f"is {'not ' * (not sure)}sure ({trial.confidence:.3f})"
+        )
+        if self._is_settled(logit, thought, 1) and consents(need.kind, trial):
+            return self._end(
+                thought, f"the model {told}, and {_risk(logit)}", None if sure or at < LATE else NO_PROGRESS
+            )
+        return Keep(f"the model {told}, and {_risk(logit)}")
+
+    def _end(self, thought: Thought, reason: str, text: str | None = None) -> End:
+        assert self._watch
+        sentence, self._ended = thought.sentence, thought.sentence.end
+        text = text or CLOSINGS.get(self._watch.need.kind, CLOSING)
+        return End(reason, text if sentence.whole else "\n```" * sentence.code + f"\n\n{text}")
+
+
+def _risk(logit: float) -> str:
+    return f"ending here has a {1 / (1 + math.exp(min(-logit, 50))):.1%} chance of losing the answer"

@@ -1,0 +1,82 @@
+"""Follow one thought for all that no fit decides: the rules that hold it open, and loops."""
+
+from typing import NamedTuple
+
+from surefoot.control.policy import Thought
+from surefoot.control.protocols import Estimate
+from surefoot.control.scope import CHECKED, VALUES, need_of
+from surefoot.settle.features import Course, Observation
+from surefoot.text.asks import has_more_to_do
+from surefoot.text.drafts import Drafts
+from surefoot.text.parts import Agenda
+
+LOOP, LOOP_IN_A_DRAFT = 1_500, 6_000
+"""Characters of sentences on end that have each been written twice before."""
+LAST_PART = 600
+"""The least characters of thinking about the last of several parts."""
+_CHECKS = 3  # which recheck may be the first that is dropped, where checking is the task
+_MOST_SENTENCES = 2_000
+
+
+class Step(NamedTuple):
+    seen: Observation
+    start: int
+    """Of the work on the present part. Where it changes, the estimate forgets what came before."""
+    held: str
+    """Why the thought can't be ended here."""
+    answerable: bool
+    reflection: int
+    """2 at a "Wait", 1 at any other start of a recheck, and otherwise 0."""
+    looping: bool
+
+
+class Watch:
+    def __init__(self, thought: Thought) -> None:
+        self.need = need = need_of(thought.request)
+        self._begun = thought.sentence.start
+        self._course, self._agenda, self._drafts = Course(need, self._begun), Agenda(need.parts), Drafts()
+        self._answerable = need.answerable and not need.parts
+        self._written: dict[int, int] = {}
+        self._fresh_until = 0
+
+    def step(self, thought: Thought, estimate: Estimate | None) -> Step:
+        sentence = thought.sentence
+        text = sentence.text
+        taken_up = self._agenda.takes_up(text, sentence.start - self._begun, sentence.step)
+        if self._answerable and self.need.kind != "call" and not sentence.code and has_more_to_do(text):
+            self._answerable, taken_up = False, True
+        if taken_up:
+            self._course = Course(self.need, sentence.start)
+        # What a thought about one value writes out is its working, and no draft.
+        drafting = not (self._answerable and self.need.kind in VALUES) and self._drafts.inside(sentence)
+        unfinished = drafting or not sentence.whole or text.endswith((":", ","))
+        return Step(
+            self._course.observe(thought, estimate),
+            self._course.start,
+            self._held(thought) or "the thought is inside a draft, a list or a formula" * unfinished,
+            self._answerable,
+            2 if "Wait" in text or " wait" in text else int(thought.reading.onset),
+            self._repeated(text, sentence.end) > (LOOP_IN_A_DRAFT if unfinished else LOOP),
+        )
+
+    def _held(self, thought: Thought) -> str:
+        need, end, start = self.need, thought.sentence.end, self._course.start
+        if need.barred:
+            return need.barred
+        if self._agenda.left:
+            return "the thought has not come to every part of the request"
+        if start != self._begun and end - start < LAST_PART:
+            return "the thought has only just come to the last thing that was asked"
+        if need.least == CHECKED and (end - self._begun < CHECKED or thought.rechecks < _CHECKS):
+            return "the request needs the work to be checked"
+        return "the request may need more than a first answer" * (end - self._begun < need.least)
+
+    def _repeated(self, text: str, end: int) -> int:
+        """Characters since the last sentence that had not been written twice before."""
+        written, key = self._written, hash(text)
+        if len(written) > _MOST_SENTENCES:
+            written.clear()
+        times = written[key] = written.get(key, 0) + 1
+        if times < 3:
+            self._fresh_until = end
+        return end - self._fresh_until
