@@ -14,10 +14,10 @@ from typing import Any
 from surefoot.control.policy import Policy
 from surefoot.errors import SurefootError
 
-PolicyName = str | Path | Callable[[], Policy]
+PolicyName = str | Callable[[], Policy]
 """module:Name, which :key=value may follow for each argument. Or the class itself, or a function that makes one.
 
-A path, or a name that ends in .policy, is a fitted policy's file.
+A name that ends in .policy is a fitted policy's file.
 """
 
 _NAME = re.compile(r"([^\W\d][\w.]*):([^\W\d]\w*)((?::\w+=[^:]*)*)")

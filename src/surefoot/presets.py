@@ -175,7 +175,7 @@ class Steering:
 def policy_file(policy: PolicyName | None) -> Path | None:
     """The file, if it is one that is named, and no Policy."""
     named = isinstance(policy, os.PathLike) or (isinstance(policy, str) and policy.endswith(SUFFIX))
-    return Path(policy) if named else None  # type: ignore[arg-type]
+    return Path(str(policy)) if named else None
 
 
 def granted(own: Steering | None, wished: Steering | None) -> Steering | None:

@@ -74,7 +74,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
     named, experiments = options.split(given["named"]), options.split(given["experiment"])
     preset = check_choice(given["preset"]).replace(OFF, BASE)
     fit = policy_file(given["policy"])
-    named += filter(None, [not fit and given["policy"]])
+    named += filter(None, [None if fit else given["policy"]])
     if not (named or experiments) or ctx.get_parameter_source("preset") is click.core.ParameterSource.COMMANDLINE:
         named.append(preset)
     cap = {} if given["max_tokens"] is None else {"max_tokens": given["max_tokens"]}

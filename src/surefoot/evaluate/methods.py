@@ -130,7 +130,7 @@ class Method:
             elif given["probes"] is not None:
                 preset = replace(preset, most_probes=given["probes"])
             return replace(
-                files, preset=preset, tau=given["tau"], max_loss=given.get("max_loss", preset.max_loss)
+                files, preset=preset, tau=given["tau"], max_loss=given.get("max_loss") or preset.max_loss or MAX_LOSS
             ).policy()
         match self.kind:
             case "full-suppress" | "random":

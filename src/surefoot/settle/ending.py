@@ -68,13 +68,13 @@ class EndWhenSettled(Observe):
         self._judged, cues = end, self.fit.cues.score(step.seen.wording)
         self._memory = features.remember(self._memory, features.signals(cues, step.seen.signs))
         if end - self._ended < _REST:
-            return estimate and Keep("an ending has only just been passed over")
+            return Keep("an ending has only just been passed over") if estimate else None
         if step.looping:
             return self._end(thought, "the thought is repeating itself word for word", NO_PROGRESS)
         if step.held or not rules:
-            return estimate and Keep(step.held or "the policy was not fitted to such requests", "abstain")
+            return Keep(step.held or "the policy was not fitted to such requests", "abstain") if estimate else None
         if self.tau is not None and (not estimate or estimate.doubt or (estimate.p_unnecessary or 0) <= self.tau):
-            return estimate and Keep(f"the pool does not put this check above τ = {self.tau:g}")
+            return Keep(f"the pool does not put this check above τ = {self.tau:g}") if estimate else None
         logit = rules.text.head.logit(features.describe(cues, self._memory, step.seen.facts))
         if not (rules.probed and step.answerable and self.probes_left > 0 and self._cutoffs[1] > -math.inf):
             return self._by_text(thought, logit, bool(estimate))
@@ -82,7 +82,7 @@ class EndWhenSettled(Observe):
             return self._by_probe(thought, rules.probed, logit, bool(estimate))
         if self._unanswered:
             return self._by_text(thought, logit, bool(estimate))
-        return estimate and Keep(f"it is too soon to ask: {_risk(logit)}")
+        return Keep(f"it is too soon to ask: {_risk(logit)}") if estimate else None
 
     def _is_settled(self, logit: float, thought: Thought, rule: int) -> bool:
         assert self._watch

@@ -50,7 +50,11 @@ class Course:
 
     def __init__(self, need: Need, start: int) -> None:
         self.start = start
-        self._request = (need.kind in VALUES, *(need.kind == kind for kind in KINDS if kind not in VALUES), *need.traits)
+        self._request = (
+            need.kind in VALUES,
+            *(need.kind == kind for kind in KINDS if kind not in VALUES),
+            *need.traits,
+        )
         self._seen = np.zeros(_SEEN, np.uint32)
         self._numbers: dict[str, int] = {}  # how many sentences have ended on each
         self._answer, self._answer_at, self._candidate_at = "", 0, 0

@@ -52,7 +52,7 @@ class Example:
 
     @property
     def lost(self) -> NDArray[Any]:
-        return self.right & ~self.right_if_ended
+        return ~self.right_if_ended & self.right  # type: ignore[no-any-return]
 
     @property
     def has_confidences(self) -> bool:

@@ -82,7 +82,7 @@ def _held_out(heads: list[Head], chances: Chances) -> NDArray[Any]:
 def _sample(sizes: Sequence[int], most: int, power: float) -> NDArray[Any]:
     """Long thoughts have most of the sentences, but a thought is ended only once."""
     chances = np.repeat(np.minimum(1, most / np.maximum(sizes, 1)) ** power, sizes)
-    return np.random.default_rng(0).random(len(chances)) < chances  # type: ignore[no-any-return]
+    return np.random.default_rng(0).random(len(chances)) < chances
 
 
 def _targets(example: Example) -> NDArray[Any]:
