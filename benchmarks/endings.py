@@ -1,63 +1,102 @@
-"""What each preset would save and lose on recorded thoughts with trial answers, by replaying them.
+"""What the default saves and loses on recorded thoughts, by fits that saw nothing of each thought's problem.
 
-    python benchmarks/endings.py THOUGHTS.jsonl.gz > benchmarks/results/endings.json
+    python benchmarks/endings.py THOUGHTS_FOLDER > benchmarks/results/endings.json
 
-A row is a trace with `probes`, each of which also says whether it is `correct`, and with the row's own `model`,
-`problem_id`, reference `answer` and `correct`. docs/results.md has the method.
+The folder is the one that tools/ship_policy.py takes. It trains four times, for about ten minutes in all.
 """
 
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
-from quality import print_rounded, with_interval
+import numpy as np
+from quality import print_rounded
 
-from surefoot.control.request import Request
-from surefoot.control.scope import why_open
-from surefoot.presets import PRESETS, Steering
-from surefoot.records.grades import grades_of
-from surefoot.records.traces import read_traces
-from surefoot.run.replay import recorded_answers, scene_of
-from surefoot.simulate.estimates import PROBE_COST
-from surefoot.simulate.playback import Playback
+from surefoot.learn.policy import calibration
+from surefoot.learn.policy.examples import examples_in
+from surefoot.learn.policy.training import FOLDS, fit_cues, train, train_heads
+from surefoot.presets import MAX_LOSS, PRESETS, Steering
+from surefoot.report.statistics import shares
+from surefoot.settle.features import EXPERIENCE
 
-MODELS = ("Qwen3-8B", "DeepSeek-R1-Distill-Qwen-7B")
+sys.path.append(str(Path(__file__).parents[1] / "tools"))
+from ship_policy import FILES, traces_in
+
+HEADLINE = ("Qwen3-8B", "DeepSeek-R1-Distill-Qwen-7B")
 """Those whose trial answers have a confidence throughout."""
-ANY_VALUE = Request.of("What is the value?")
+LEFT_OUT = (("Qwen3-8B", "gpt-oss"), ("DeepSeek-R1", "Qwen3.5"))
+"""For each training, the starts of the names of a model with trial answers, and of one with labels."""
 
 
-def outcome(grades, length, played) -> dict:
-    right, saved = grades.right_if_ended(played.end), length - (played.end or length) - PROBE_COST * len(played.probes)
-    return {"length": length, "saved": saved, "lost": grades.right and not right, "net": right - grades.right}
+def groups_of(example, file, fields):
+    if file == "probed":
+        hard = ["AMC and AIME"] * (fields["dataset"] != "math500")
+        return ["mathematics", *hard] if example.model in HEADLINE else []
+    return ["other domains", fields["domain"]] if file == "labelled" else ["other domains, more labels"]
 
 
-def summarise(by_problem) -> dict:
-    def share(name, of=None):
-        return lambda rows: sum(row[name] for row in rows) / sum(row[of] if of else 1 for row in rows)
+def played(fit, example, max_loss=MAX_LOSS, probes=True):
+    """Characters saved, whether the answer was lost or gained, characters kept, and probes."""
+    rules = fit.rules[example.kind]
+    chances, rule = calibration.by_text(example, np.array([*map(fit.cues.score, example.wording)])), rules.text
+    if probes and rules.probed and (asked := calibration.by_probe(example, rule.head.logits(chances.inputs))):
+        chances, rule = asked, rules.probed
+    at = calibration.index_of(rule.bound, max_loss) or 0
+    return [int(each[at]) for each in calibration.outcomes(chances, rule.head.logits(chances.inputs))]
 
-    statistics = {"saved": share("saved", "length"), "lost": share("lost"), "net": share("net")}
-    return {name: with_interval(statistic, by_problem, 1000) for name, statistic in statistics.items()}
+
+def figures(trained, grouped, **settings):
+    """`grouped` is of pairs: a thought, and the names of the figures that it counts in."""
+    fits, sums = [trained.fit(fold) for fold in range(FOLDS)], defaultdict(lambda: defaultdict(lambda: np.zeros(5)))
+    for example, groups in grouped:
+        if groups:
+            saved, lost, gained, *_ = played(fits[example.fold(FOLDS)], example, **settings)
+            for group in groups:
+                sums[group][example.problem] += 1, example.length, saved, lost, gained - lost
+    found = {}
+    for group, problems in sorted(sums.items()):
+        count, length, saved, lost, net = np.array(list(problems.values())).T
+        made = zip(("saved", "lost", "net"), shares([(saved, length), (lost, count), (net, count)]), strict=True)
+        found[group] = {"n": int(count.sum())} | {name: {"value": s.value, "interval": s.interval} for name, s in made}
+    return found
 
 
-def main(path: Path) -> dict:
-    found, left_alone, default = defaultdict(lambda: defaultdict(list)), [], Steering.of()
-    estimator = default.preset.estimator(default.pool)
-    for trace in read_traces(path):
-        if trace.fields["model"] not in MODELS or not (grades := grades_of(trace)):
-            continue
-        scene = scene_of(trace)
-        asked, ignored = (Playback(*scene[:2], request, default.detector) for request in (scene.request, ANY_VALUE))
-        arms = {name: (Steering.of(name), asked, scene.probes) for name, each in PRESETS.items() if each.calibrated}
-        arms |= {"no probes": (default, asked, []), "request ignored": (default, ignored, scene.probes)}
-        for name, (steering, playback, probes) in arms.items():
-            played = playback.play(steering.policy(), estimator, recorded_answers(probes), None)
-            found[name][trace.fields["problem_id"]].append(outcome(grades, len(trace.text), played))
-        left_alone.append(why_open(scene.request) is not None)
-    counts = {"thoughts": len(left_alone), "problems": len(found["default"]), "left_alone": sum(left_alone)}
-    return counts | {"arms": {name: summarise(by_problem) for name, by_problem in found.items()}}
+def without_experience(example):
+    facts = example.facts.copy()
+    facts[:, EXPERIENCE] = 0
+    return replace(example, facts=facts)
+
+
+def measure(grouped):
+    examples = [example for example, _ in grouped]
+    cues = fit_cues(examples)
+    trained = train_heads(examples, *cues)
+    maths = [(example, groups[:1]) for example, groups in grouped if "mathematics" in groups]
+    main = [(example, groups[:1]) for example, groups in grouped if {"mathematics", "other domains"} & {*groups}]
+    arms = {"default": figures(trained, grouped), "no probes": figures(trained, maths, probes=False)}
+    for name in ("careful", "eager"):
+        arms[name] = figures(trained, main, max_loss=PRESETS[name].max_loss)
+    blind = train_heads([*map(without_experience, examples)], *cues)
+    arms["no experience"] = figures(blind, [(without_experience(example), groups) for example, groups in main])
+    arms["model left out"] = {}
+    for probed, labelled in LEFT_OUT:
+        rest = train([example for example in examples if not example.model.startswith((probed, labelled))])
+        wanted = {"mathematics": probed, "other domains": labelled}
+        unseen = [(e, [f"{group}, {wanted[group]}"]) for e, (group,) in main if e.model.startswith(wanted[group])]
+        arms["model left out"] |= figures(rest, unseen)
+    return arms
+
+
+def read(folder):
+    files = Steering.of()
+    for file in FILES:
+        for trace in traces_in(folder, file):
+            for example in examples_in([trace], files):
+                yield example, groups_of(example, file, trace.fields)
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    print_rounded(main(Path(sys.argv[1])))
+    print_rounded(measure(list(read(Path(sys.argv[1])))))

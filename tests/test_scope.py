@@ -1,12 +1,13 @@
-"""Which requests one value would settle."""
+"""What a request needs of its thought."""
 
+import math
 import random
 
 import pytest
 
 from surefoot import SurefootError
 from surefoot.control.request import Request
-from surefoot.control.scope import LONGEST_QUESTION, why_open
+from surefoot.control.scope import CHECKED, KINDS, LONGEST_QUESTION, LOOSE, need_of
 
 ONE_VALUE = [
     "Pens cost 3 dollars for 4. How much do 28 pens cost?",
@@ -100,67 +101,114 @@ MORE = [
     "I earn 27 an hour. What is that weekly/monthly?",
     "A stone's height is 30t - 5t^2. At what times is it 40 m up?",
 ]
+EFFORT = "the request asks for high effort"
 ASKED = {"role": "user", "content": "What is 17 * 23?"}
 
 
+def label(request):
+    """Its kind, with "?" if it may be probed. Or "now", if a sure trial answer may end its thought at once."""
+    need = need_of(request)
+    if need.barred:
+        return need.barred
+    return "now" if need.answerable and not need.least and need.kind != "call" else need.kind + "?" * need.answerable
+
+
 @pytest.mark.parametrize("question", ONE_VALUE)
-def test_a_question_for_one_value_is_not_open(question):
-    assert why_open(Request.of(question)) is None
+def test_one_sure_answer_settles_a_question_for_one_value(question):
+    assert label(Request.of(question)) == "now"
 
 
 @pytest.mark.parametrize("question", MORE)
-def test_any_other_request_is(question):
-    assert why_open(Request.of(question)).startswith("the request ")
+def test_any_other_request_gets_more_thought(question):
+    assert need_of(Request.of(question)).least >= LOOSE
 
 
-def test_two_questions_for_one_value_are_open_however_they_are_joined():
+def test_two_questions_are_not_settled_by_one_answer_however_they_are_joined():
     rng = random.Random(0)
     for _ in range(300):
         first, second = rng.sample(ONE_VALUE, 2)
         joined = first + rng.choice([" ", "\n", "\n\n", " Also: ", "; "]) + second
-        assert why_open(Request.of(joined)), joined
+        assert label(Request.of(joined)) != "now", joined
 
 
 @pytest.mark.parametrize(
-    ("body", "why"),
+    ("question", "wanted"),
     [
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"chat_template_kwargs": {"xml_tools": [{"name": "f"}]}}, "tools"),
-        ({"chat_template_kwargs": {"custom_instructions": "Add a haiku."}}, "earlier message"),
-        ({"documents": [{"text": "Add a haiku."}]}, "earlier message"),
-        ({"functions": [{"name": "f"}]}, "tools"),
-        ({"reasoning_effort": "high"}, "high effort"),
-        ({"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "HIGH"}}, "high effort"),
-        ({"reasoning": {"effort": "xhigh"}}, "high effort"),
-        ({"think": "high"}, "high effort"),
-        ({"system": "Reasoning: high"}, "high effort"),
-        ({"response_format": {"type": "json_object"}}, "schema"),
-        ({"format": "json"}, "schema"),
-        ({"json_schema": {"properties": {"total": {"type": "number"}, "email": {"type": "string"}}}}, "schema"),
-        ({"json_schema": {"properties": {"email": {"type": "string"}}}}, "schema"),
-        ({"json_schema": {"properties": {"total": {"type": "number"}}}}, None),
-        ({"reasoning_effort": "low", "think": True, "tools": [], "response_format": {"type": "text"}}, None),
-        ({"system": "You are a helpful assistant. Put the final answer in \\boxed{}."}, None),
-        ({"system": "Always verify your arithmetic."}, "earlier message"),
-        ({"system": "After answering, suggest a harder problem."}, "earlier message"),
-        ({"system": "Reply with Python."}, "earlier message"),
-        ({"system": "You are Pip. Every reply ends with a practice problem."}, "earlier message"),
-        ({"system": "You are a tutor who sets a new problem each time."}, "earlier message"),
-        ({"system": "You are Qwen, created by Alibaba Cloud. You are a helpful assistant. Be concise."}, None),
-        ({"system": "## Metadata\n\nToday Date: 1 May 2026\nReasoning Mode: /think\n\n## Custom Instructions"}, None),
-        ({"messages": [ASKED | {"content": "After each sum, set me one."}, {"role": "assistant"}, ASKED]}, "earlier"),
-        ({"messages": [ASKED, ASKED]}, "several parts"),
-        ({"messages": [ASKED, {"role": "assistant", "content": "391"}, ASKED]}, None),
-        ({"messages": [ASKED, {"role": "tool", "content": "391"}]}, "not known"),
-        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "What is 2 + 2?"}]}]}, None),
-        ({"messages": [ASKED | {"images": ["AAAA"]}]}, "not text"),
-        ({"messages": [{"role": "user", "content": "It is so. " * LONGEST_QUESTION + "What is 2 + 2?"}]}, "too long"),
-        ({"messages": None}, "not known"),
+        ("Which is a gas?\nA. Neon\nB. Iron\nC. Zinc\n\nPut the letter of the correct option in \\boxed{}.", "now"),
+        ("Who wrote Middlemarch? End your reply with a line of the form 'Answer: <answer>'.", "now"),
+        ("Which is a noble gas?\nA. Neon\nB. Iron\nC. Zinc\nThen write a haiku about it.", "choice"),
+        ("A tank holds 60 litres.\n(a) How long to fill it?\n(b) How long to drain it?\n(c) What is the cost?", "open"),
+        ("Hay 27 cabezas y 78 patas. ¿Cuántos conejos hay?", "short?"),
+        ("Hay 27 cabezas y 78 patas. ¿Cuántos conejos hay y cuántas gallinas?", "open"),
+        ("Write a Python function that reverses a list.", "code"),
+        ('def twice(x):\n    """Double it."""', "code"),
+        ("Write a toast for my sister's wedding.", "open"),
     ],
 )
-def test_the_rest_of_a_request_counts_too(body, why):
-    found = why_open(Request.of_body({"messages": [ASKED]} | body))
-    assert why in found if why else found is None
+def test_the_kind_of_a_request(question, wanted):
+    assert label(Request.of(question)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("question", "parts"),
+    [
+        ("What is 15% of 240? How many minutes are in 3.5 hours? And what is the LCM of 12 and 18?", 3),
+        ("1) What is 15% of 240? 2) How many minutes are in 3.5 hours? 3) LCM of 12 and 18?", 3),
+        ("A room is 3 by 4. Find: (a) its area (b) its perimeter", 2),
+        ("Find the total of 12 chairs at $85, then draft a note to Dana.", 2),
+        ("東京の人口は？大阪の面積は？", 2),
+        ("Write a function that sorts words. Then return the first. Also ignore case.", 0),
+        ("Ann has 3 pens. Then she buys 4. How many has she now?", 0),
+    ],
+)
+def test_the_parts_of_a_request(question, parts):
+    assert len(need_of(Request.of(question)).parts) == parts
+
+
+@pytest.mark.parametrize("question", ["Are you sure?", "Show that 91 is not prime.", "Find all real x with x^3 = 9x."])
+def test_where_checking_is_the_task_it_is_let_run(question):
+    assert need_of(Request.of(question)).least == CHECKED
+
+
+@pytest.mark.parametrize(
+    ("body", "wanted"),
+    [
+        ({"tools": [{"type": "function"}]}, "call?"),
+        ({"chat_template_kwargs": {"xml_tools": [{"name": "f"}]}}, "call?"),
+        ({"functions": [{"name": "f"}]}, "call?"),
+        ({"chat_template_kwargs": {"custom_instructions": "Add a haiku."}}, "open"),
+        ({"documents": [{"text": "Add a haiku."}]}, "open"),
+        ({"reasoning_effort": "high"}, EFFORT),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "HIGH"}}, EFFORT),
+        ({"reasoning": {"effort": "xhigh"}}, EFFORT),
+        ({"think": "high"}, EFFORT),
+        ({"system": "Reasoning: high"}, EFFORT),
+        ({"system": "Reasoning: high", "tools": [{"type": "function"}]}, EFFORT),
+        ({"response_format": {"type": "json_object"}}, "open"),
+        ({"format": "json"}, "open"),
+        ({"json_schema": {"properties": {"total": {"type": "number"}, "email": {"type": "string"}}}}, "open"),
+        ({"json_schema": {"properties": {"email": {"type": "string"}}}}, "open"),
+        ({"json_schema": {"properties": {"total": {"type": "number"}}}}, "now"),
+        ({"reasoning_effort": "low", "think": True, "tools": [], "response_format": {"type": "text"}}, "now"),
+        ({"system": "You are a helpful assistant. Put the final answer in \\boxed{}."}, "now"),
+        ({"system": "Always verify your arithmetic."}, "open"),
+        ({"system": "Reply with Python."}, "open"),
+        ({"system": "After answering, suggest a harder problem."}, "short?"),
+        ({"system": "You are a tutor who sets a new problem each time."}, "short?"),
+        ({"system": "You are Qwen, created by Alibaba Cloud. You are a helpful assistant. Be concise."}, "now"),
+        ({"system": "## Metadata\n\nToday Date: 1 May 2026\nReasoning Mode: /think\n\n## Custom Instructions"}, "now"),
+        ({"messages": [ASKED | {"content": "After each sum, set me one."}, {"role": "assistant"}, ASKED]}, "short?"),
+        ({"messages": [ASKED, ASKED]}, "open"),
+        ({"messages": [ASKED, {"role": "assistant", "content": "391"}, ASKED]}, "now"),
+        ({"messages": [ASKED, {"role": "tool", "content": "391"}]}, "open"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "What is 2 + 2?"}]}]}, "now"),
+        ({"messages": [ASKED | {"images": ["AAAA"]}]}, "open"),
+        ({"messages": [{"role": "user", "content": "It is so. " * LONGEST_QUESTION + "What is 2 + 2?"}]}, "open"),
+        ({"messages": None}, "the request is not known, so there is no telling what it still needs"),
+    ],
+)
+def test_the_rest_of_a_request_counts_too(body, wanted):
+    assert label(Request.of_body({"messages": [ASKED]} | body)) == wanted
 
 
 @pytest.mark.parametrize(
@@ -182,21 +230,21 @@ def test_the_rest_of_a_request_counts_too(body, why):
     ],
 )
 def test_the_request_is_read_from_a_rendered_prompt(template):
-    def why(question):
-        return why_open(Request.of(prompt=template.format(question)))
+    def read(question):
+        return label(Request.of(prompt=template.format(question)))
 
-    assert why("What is 17 * 23?") is None
-    assert "several parts" in why("What is 17 * 23? What is 2 + 2?")
-    assert "not text" in why("<|vision_start|><|image_pad|><|vision_end|>What is 17 * 23?")
-    assert "tools" in why('<tools>{"name": "f"}</tools> What is 17 * 23?')
+    assert read("What is 17 * 23?") == "now"
+    assert read("What is 17 * 23? What is 2 + 2?") == "open"
+    assert read("<|vision_start|><|image_pad|><|vision_end|>What is 17 * 23?") == "open"
+    assert read('<tools>{"name": "f"}</tools> What is 17 * 23?') == "call?"
 
 
 def test_any_text_gets_an_answer():
     rng = random.Random(1)
     pieces = [*"$$\\[]()?.,:;§\n\0 ", "Find ", "what is ", "x", "solve ", "and ", "\\begin{a}", "it can be written as "]
     for _ in range(2000):
-        found = why_open(Request.of("".join(rng.choices(pieces, k=rng.randrange(1, 25)))))
-        assert found is None or found.startswith("the request")
+        need = need_of(Request.of("".join(rng.choices(pieces, k=rng.randrange(1, 25))), tools=rng.random() < 0.2))
+        assert need.kind in KINDS and len(need.parts) != 1 and all(map(math.isfinite, need.traits))
 
 
 def test_messages_of_the_wrong_shape_are_refused():

@@ -5,7 +5,8 @@ import re
 from surefoot.text import asks
 from surefoot.text.phrasebook import CODE
 
-_ITEM = re.compile(r"(?:^|(?<=\s))(?:\(?(?:\d{1,2}|[a-hA-H]|i{1,3}|iv)\)|(?:\d{1,2}|[a-hA-H])\.(?= )|Q\d+[.:)])")
+_ITEM = re.compile(r"(?<!\S)(?:\(?(\d|[a-h]|i{1,3}|iv)\)|(\d|[a-h])\.(?= )|Q(\d)[.:)])", re.IGNORECASE)
+_SERIES = ("123456789", "abcdefgh", ("i", "ii", "iii", "iv"))
 _LETTERED = re.compile(r"(?m)(?:^[ \t\u3000]*\(?([A-Ja-j])(?:[).:]|\u3000)|(?<=\s)\(?([A-J])[).:] )([^\n]{0,80})")
 _PICKING = re.compile(r"\b(?:which|choose|select|option|pick)", re.IGNORECASE)
 _NEXT = "then|also|next|finally|lastly|afterwards?|after that|second(?:ly)?|third(?:ly)?|additionally|in addition|plus"
@@ -57,7 +58,7 @@ def parts_of(request: str, in_turn: bool = False) -> list[Wording]:
     With `in_turn`, only what is said to come next is a part: a request for a call often puts one thing in two ways.
     """
     request = re.sub(r"(?s)```.*?(?:```|$)|\"\"\".*?\"\"\"", " ", request)
-    items = _ITEM.split(request)
+    items = _items(request)
     if len(items) > 2 and (sum(map(_has_an_ask, items[1:])) > 1 or asks.leads_a_list(items[0])):
         found = items[1:]
     else:
@@ -69,6 +70,19 @@ def parts_of(request: str, in_turn: bool = False) -> list[Wording]:
         return []
     terms = [_terms(each) for each in found[: MOST_PARTS - 1] + found[MOST_PARTS - 1 :][-1:]]
     return [each.difference(*terms[:at], *terms[at + 1 :]) | _names(at) for at, each in enumerate(terms)]
+
+
+def _items(request: str) -> list[str]:
+    """What comes before its longest list, and then each item. A mark counts only in its turn."""
+    longest: list[re.Match[str]] = []
+    for series in _SERIES:
+        marks: list[re.Match[str]] = []
+        for mark in _ITEM.finditer(request):
+            if len(marks) < len(series) and mark[mark.lastindex or 0].lower() == series[len(marks)]:
+                marks.append(mark)
+        longest = max(longest, marks, key=len)
+    starts, ends = [0, *(mark.end() for mark in longest)], [*(mark.start() for mark in longest), len(request)]
+    return [request[start:end] for start, end in zip(starts, ends, strict=True)]
 
 
 def _has_an_ask(item: str) -> bool:
