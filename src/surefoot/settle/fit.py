@@ -23,8 +23,8 @@ LATE = 29_000
 def score(kind: Kind, logit: Any, position: Any) -> Any:
     """What is set against a cutoff. `logit` is of losing the answer, and `position` counts characters of thinking.
 
-    The late limit takes from it, until only a thought that plainly has more to find goes on. It is for mathematics alone:
-    long work on code or a plan is often fruitful, and too few such thoughts are recorded to say when it is not.
+    The late limit takes from it, until only a thought that plainly has more to find goes on. It is for mathematics
+    alone: long work on code or a plan is often fruitful, and too few such thoughts are recorded to say when it is not.
     """
     return logit - np.minimum((position / LATE) ** 8, 4) if kind == "maths" else logit
 
