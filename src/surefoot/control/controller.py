@@ -246,7 +246,8 @@ class BaseController:
         spaced = move.at is not None or self._released > keep or not move.text
         text, kind = move.text if spaced else f" {move.text}", Steer
         if isinstance(move, End):
-            text, kind = text + format.ending + (move.answer or ""), Steer if move.answer is None else Conclusion
+            ending = format.ending_for(self.thought.request.tools and move.answer is None)
+            text, kind = text + ending + (move.answer or ""), Steer if move.answer is None else Conclusion
         self._proposal = kind(self._released, text, decision)
         events.append(self._proposal)
 

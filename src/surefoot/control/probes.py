@@ -9,7 +9,7 @@ from surefoot.control.events import TrialAnswer
 from surefoot.control.legs import Delta
 from surefoot.errors import broken
 from surefoot.text.boxes import closing_brace, rest_of_box
-from surefoot.text.formats import COMMAND, Format
+from surefoot.text.formats import Format
 
 DEER_PROBE = "\n**Final Answer**\n\\boxed"
 """From Yang et al., "Dynamic Early Exit in Reasoning Models" (arXiv 2504.15895)."""
@@ -73,8 +73,7 @@ def of_the_answer(logprobs: Sequence[float]) -> Sequence[float]:
 
 def reply_probe(format: Format) -> Probe:
     """It leaves the thought, and lets the model choose whether to call a tool."""
-    ending = format.closers[0] + format.turn + "assistant" if format.channels else format.ending
-    return Probe(format.closers[0] if format is COMMAND else ending, max_tokens=256, enough=None, whole=True)
+    return Probe(format.ending_for(tools=True), max_tokens=256, enough=None, whole=True)
 
 
 class ProbeReader:

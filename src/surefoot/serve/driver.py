@@ -112,11 +112,11 @@ class ProxyDriver(Driver):
         return True
 
     def begin(self, asked: Request) -> None:
-        shared, request = self._shared, self.request
+        shared, request, parts = self._shared, self.request, self._shared.steering.parts(asked)
+        self.policy = parts.policy
 
         def controller(opened: Format | None) -> BaseController:
             options = {"shadow": shared.control, "probes": not (request.structured or shared.control), "defer": True}
-            parts = shared.steering.parts(asked)
             return BaseController(parts, opened=opened, count=lambda: self.generation.tokens, **options)
 
         self._transcript = Transcript(request.prompt.text, controller, self._write, self.parser, shared.request.stops)
@@ -144,6 +144,12 @@ class ProxyDriver(Driver):
             raise Declined("cannot_resume")
         filed = "field" if self._transcript.filed else "inline"
         if self.request.structured and self._known.filing(self.request) not in (None, filed):
+            raise Declined(self.request.structured)
+        # Where the model has yet to choose between a message and a call, a chat route might choose for it.
+        if self.request.structured and order.written.ended not in (
+            "",
+            self._transcript.controller.thought.format.ending,
+        ):
             raise Declined(self.request.structured)
         seconds, queues = monotonic() - self._first_token, call.queues or order.purpose == "probe"
         if not self.replica.cut_cost.is_worth_it(order.purpose, seconds, queues):
