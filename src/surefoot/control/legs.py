@@ -12,7 +12,7 @@ class Prompt:
     """A rendered chat."""
 
     text: str = ""
-    """Where there are ids, it may be only the end."""
+    """Where there are ids, it may be only the start and the end."""
     ids: Sequence[int] | None = None
 
 

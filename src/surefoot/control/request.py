@@ -8,8 +8,10 @@ from surefoot.errors import SurefootError
 from surefoot.text.turns import UNREADABLE, Turn, shows_tools, turns_in
 
 Messages = Sequence[Mapping[str, Any]]
-LONGEST = 20_000
-"""Characters of a conversation. A longer one is not read."""
+LONGEST = 200_000
+"""Characters of a conversation. Of a longer one, only the start and the end are searched for markers."""
+_HALF = LONGEST // 2
+_ORDERING = ("system", "developer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,7 @@ class Request:
             raise SurefootError("The schema must be a JSON schema, as a dict.")
         given: Any = messages
         if not given:
-            turns = turns_in(prompt) if len(prompt) <= LONGEST else [Turn("user", prompt)]
+            turns = _turns_of(prompt)
         elif isinstance(given, str):
             turns = [Turn("user", given)]
         elif isinstance(given, Sequence) and all(isinstance(message, Mapping) for message in given):
@@ -44,17 +46,15 @@ class Request:
             tools = tools or any(message.get("tools") or message.get("tool_calls") for message in given)
         else:
             raise SurefootError("The messages must be a list of objects with `role` and `content`.")
-        read = sum(len(turn.text) for turn in turns) <= LONGEST
-        shown = read and (any(shows_tools(turn.text) for turn in turns) or (not given and shows_tools(prompt)))
-        request = cls(tuple(turns), bool(tools) or shown, schema, None if effort is None else str(effort).lower())
-        return request.as_rendered(prompt) if read and given else request
+        tools = tools or _shows_tools("\n".join(turn.text for turn in turns) if given else prompt)
+        request = cls(tuple(turns), bool(tools), schema, None if effort is None else str(effort).lower())
+        return request.as_rendered(prompt) if given and prompt else request
 
     def as_rendered(self, prompt: str) -> "Request":
         """With the tools and the system prompt that a template or a server may have added."""
-        if len(prompt) > 2 * LONGEST:
-            return replace(self, turns=(Turn("system", prompt), *self.turns))
-        added = [turn for turn in turns_in(prompt) if turn.role in ("system", "developer") and turn not in self.turns]
-        return replace(self, turns=(*added, *self.turns), tools=self.tools or shows_tools(prompt))
+        known = {turn for turn in self.turns if turn.role in _ORDERING}
+        added = [turn for turn in _turns_of(prompt) if turn.role in _ORDERING and turn not in known]
+        return replace(self, turns=(*added, *self.turns), tools=self.tools or _shows_tools(prompt))
 
     @classmethod
     def of_body(cls, body: Mapping[str, Any]) -> "Request":
@@ -72,6 +72,18 @@ class Request:
         orders = (body.get("system"), template.get("custom_instructions"), body.get("documents"))
         added = (Turn("system", _text({"content": each})) for each in orders if each)
         return replace(request, turns=(*added, *request.turns)) if request.turns else request
+
+
+def _turns_of(prompt: str) -> list[Turn]:
+    if len(prompt) <= LONGEST:
+        return turns_in(prompt)
+    start, end = turns_in(prompt[:_HALF]), turns_in(prompt[-_HALF:])
+    # A last turn that began in between has lost its role. It is what the model is to reply to.
+    return start + ([Turn("user", end[0].text)] if len(end) == 1 else end)
+
+
+def _shows_tools(text: str) -> bool:
+    return shows_tools(text if len(text) <= LONGEST else text[:_HALF] + text[-_HALF:])
 
 
 def _text(message: Mapping[str, Any]) -> str:

@@ -72,8 +72,8 @@ class EngineRequest:
     tools: bool = False
     constrained: bool = False
     """Whether a grammar holds the answer: for a schema, or for a call that must be made."""
-    whole_prompt: bool = True
-    """Whether all of the rendered text is wanted, and not only its end."""
+    reads_prompt: bool = True
+    """Whether the start of a client's rendered chat is wanted as text, and not only its end."""
     choice: int = 0
     prompt: Prompt = field(default_factory=Prompt)
     rules: ServerRules = ServerRules()  # noqa: RUF009 - it is a tuple

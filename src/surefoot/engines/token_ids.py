@@ -5,12 +5,12 @@ from array import array
 from typing import ClassVar
 
 from surefoot.control.legs import Leg, Prompt
-from surefoot.control.request import LONGEST
 from surefoot.engines.base import Body, Call, EngineRequest, Ids, Sampling
 from surefoot.engines.http import Http
 from surefoot.engines.server import Card, ServerEngine
 
 _TAIL = 8  # tokens that show whether the template has opened or closed the thinking
+_HEAD = 4096  # tokens that show what it has put before a client's messages
 _MOST_TAILS = 1024
 
 
@@ -35,15 +35,15 @@ class TokenIdEngine(ServerEngine):
 
     async def _render_chat(self, request: EngineRequest) -> Prompt:
         ids = await self._tokenize(request, self._chat_to_render(request.body))
-        whole = request.whole_prompt and (len(ids) <= LONGEST or not request.headers)  # a policy reads no more
-        tail = tuple(ids if whole else ids[-_TAIL:])
-        if (text := self._tails.get(tail)) is None:
-            body = {"model": self.card.name, "tokens": tail} | self._detokenize
+        head = len(ids) if not request.headers else _HEAD * request.reads_prompt
+        wanted = (*ids[:-_TAIL][:head], *ids[-_TAIL:])
+        if (text := self._tails.get(wanted)) is None:
+            body = {"model": self.card.name, "tokens": wanted} | self._detokenize
             reply = await self._ask(request, "/detokenize", body)
             with self.http.expecting("a prompt"):
                 text = reply[self._text_field] + ""
-            if len(self._tails) < _MOST_TAILS and not whole:
-                self._tails[tail] = text
+            if len(self._tails) < _MOST_TAILS and not head:
+                self._tails[wanted] = text
         return Prompt(text, ids)
 
     async def tokenize(self, text: str, request: EngineRequest | None = None, start: bool = False) -> Ids:
