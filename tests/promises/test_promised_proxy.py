@@ -67,7 +67,8 @@ async def test_a_steered_reply_and_its_line_in_the_log(stream):
         ({"surefoot": False}, ("forwarded", "off")),
         ({"headers": {"X-Surefoot": "off"}}, ("forwarded", "off")),
         ({"logprobs": True}, ("forwarded", "logprobs")),
-        ({"question": "Prove that 19 is prime, and explain why."}, ("watched", "open_request")),
+        ({"question": "Prove that 19 is prime, and explain why."}, ("watched", "nothing_to_skip")),
+        ({"reasoning_effort": "high"}, ("watched", "open_request")),
     ],
 )
 async def test_the_reason_is_in_the_headers_and_the_log(asked, said):
@@ -178,5 +179,5 @@ async def test_the_command_with_its_keys_a_record_and_a_reload(tmp_path, monkeyp
     assert (row["format"], row["version"], row["id"]) == ("surefoot.record", 1, got.headers["X-Surefoot-Id"] + "-0")
     assert (row["status"], row["preset"], row["answer"]) == ("steered", "default", ANSWER)
     assert lacks(row, "time model messages tools schema effort thinking finish injected") == []
-    assert lacks(row["decisions"][0], "sentence p_unnecessary familiar action reason outcome trial") == []
+    assert lacks(row["decisions"][0], "start sentence p_unnecessary familiar action reason outcome trial") == []
     assert row["tokens"] == got.report["tokens"]

@@ -136,8 +136,8 @@ async def test_gpt_oss_on_vllm_is_resumed_from_the_prompt_of_the_chat_route():
 async def test_the_proxy_on_sglang_uses_only_what_its_source_declares():
     source, declared = sglang_source.entrypoints()
     async with serving(plain := Upstream("sglang")) as proxy:
-        replies = [await proxy.ask(), await proxy.ask(path=TEXT, prompt=TURN, max_tokens=900)]
-    async with serving(calling := Upstream("sglang", script(CALL)), steering={"tau": 0.5}) as proxy:
+        replies = [await proxy.ask(), await proxy.ask(path=TEXT, prompt=f"How many?{TURN}", max_tokens=900)]
+    async with serving(calling := Upstream("sglang", script(CALL)), steering={"preset": "paper", "tau": 0.5}) as proxy:
         replies.append(await proxy.ask(tools=TOOLS))
     assert [got.said for got in replies] == [("steered", None)] * 3
     models = {

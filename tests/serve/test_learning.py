@@ -20,6 +20,7 @@ from surefoot.experience.pool import experience_of
 from surefoot.experience.table import SERVED, Table
 from surefoot.learn import online
 from surefoot.learn.train.comparison import PoolComparison
+from surefoot.presets import Steering
 from surefoot.records.lessons import LearnFolder
 from surefoot.records.rows import Row
 
@@ -81,25 +82,55 @@ def logs(capfd):
 
 
 @pytest.mark.parametrize(
-    ("options", "draw", "expected"),
+    ("options", "draw", "question", "expected"),
     [
-        ({"control": 0.25}, 0.9, [(True, 1, True)]),
-        ({"control": 0.25}, 0.1, [(True, 1, False), (False, 0.25, False)]),
-        ({"shadow": True}, 0.9, [(True, 1, False), (False, 1, False)]),
+        ({"control": 0.25}, 0.1, "How many?", [(True, 0.25, False), (False, 0.25, False)]),
+        ({"shadow": True}, 0.9, "How many?", [(True, 1, False), (False, 1, False)]),
+        ({"control": 0.25}, 0.9, "Explain it.", [(True, 1, True)]),
+        ({"control": 0.25}, 0.1, "Explain it.", [(True, 1, False), (False, 0.25, False)]),
     ],
-    ids=["steered", "drawn", "shadow"],
+    ids=["drawn", "shadow", "held and steered", "held and drawn"],
 )
 @pytest.mark.usefixtures("winning")
-async def test_a_check_counts_for_the_inverse_of_its_chance_of_running(seed, monkeypatch, options, draw, expected):
+async def test_a_check_counts_for_the_inverse_of_its_chance_of_running(
+    seed, monkeypatch, options, draw, question, expected
+):
+    """A held thought's last check might have been ended halfway."""
     monkeypatch.setattr("surefoot.serve.dispatch.random.random", lambda: draw)
     async with serving(upstream_of(), **seed, **options) as proxy:
-        await proxy.ask("What is the secret?")
+        await proxy.ask(question)
     lessons = proxy.proxy.settings.lessons
     assert stat.S_IMODE(lessons.waiting.stat().st_mode) == 0o600
     learner.learn_round(lessons)
     assert learned(lessons) == expected
     assert list(lessons.path.iterdir()) == [lessons.pool("toy")]
     assert experience_of(Pool.load(lessons.pool("toy"))).table.texts is None
+
+
+async def test_a_steered_reply_that_could_have_been_ended_anywhere_is_not_stored(seed, monkeypatch):
+    monkeypatch.setattr("surefoot.serve.dispatch.random.random", lambda: 0.9)
+    async with serving(upstream_of(), control=0.25, **seed) as proxy:
+        await proxy.ask()
+    assert list(proxy.proxy.settings.lessons.path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("action", "reason", "sure"),
+    [
+        ("abstain", "the request may need more than a first answer", 1),
+        ("abstain", "the thought is inside a draft, a list or a formula", 0),
+        ("keep", "it is too soon to ask", 0),
+    ],
+)
+async def test_only_a_hold_from_the_start_makes_a_check_sure_to_run(seed, action, reason, sure):
+    """The lesson has a threshold and no offsets, as those of earlier releases do."""
+    fields = json.loads((await one_lesson(seed))[1])
+    assert "threshold" not in fields
+    for each in fields["decisions"]:
+        each |= {"action": action, "reason": reason, "outcome": None}
+        del each["start"]
+    reply = Row("", 0, fields | {"status": "watched", "threshold": 0.8})
+    assert len(list(online.units_in(reply, Steering.of().detector))) == sure
 
 
 @pytest.mark.usefixtures("winning")

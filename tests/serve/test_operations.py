@@ -7,19 +7,23 @@ import stat
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from harness import CHAT, Caller, serving, session, until
-from parts import RECHECK, SOLUTION, UNSTATED, tokens, units
+from parts import RECHECK, SOLUTION, tokens, units
 from prometheus_client.parser import text_string_to_metric_families
-from upstream import ANSWER, CHECK, CLOSING, KINDS, Upstream, script
+from upstream import ANSWER, CALL, CHECK, CLOSING, KINDS, Upstream, script
 
 from surefoot import Pool, replay
+from surefoot.cli.replay import command as replay_command
 from surefoot.presets import POOL
+from surefoot.records.served import located
 from surefoot.records.traces import read_traces
 from surefoot.serve.models import Models
 from surefoot.serve.observe import log as journal
 from surefoot.serve.observe import savings
 from surefoot.serve.replicas.cut_cost import HALF_LIFE, CutCost
 from surefoot.serve.settings import Settings
+from surefoot.settle.ending import CLOSINGS
 
 LONG = script() | {"": script()[""].replace(CHECK, CHECK * 10)}
 
@@ -43,11 +47,12 @@ async def test_models_have_their_own_presets_and_replicas():
     assert not {leg.question for leg in small.legs} & {leg.question for leg in twin.legs}
 
 
-def test_a_risk_is_the_defaults_and_a_table_that_names_a_preset_goes_without():
+def test_a_max_loss_is_the_defaults_and_a_table_that_names_a_preset_goes_without():
     tables = {"a": {"preset": "paper"}, "b": {"preset": "careful"}, "c": {"tau": 0.9}}
-    models = Models(Settings(upstream=("http://127.0.0.1:1",), steering={"risk": 0.2}, models=tables))
-    assert [models.steering([name], None).risk for name in "abcd"] == [None, 0.05, 0.2, 0.2]
-    assert [models.steering(["d"], wish).risk for wish in ("paper", "careful")] == [0.2, 0.05]
+    models = Models(Settings(upstream=("http://127.0.0.1:1",), steering={"max_loss": 0.2}, models=tables))
+    assert [models.steering([name], None).max_loss for name in "bcd"] == [0.01, 0.2, 0.2]
+    assert [models.steering(["d"], wish).max_loss for wish in ("eager", "careful")] == [0.04, 0.01]
+    assert models.steering(["a"], None).preset.name == "paper"
 
 
 async def test_a_model_can_be_left_alone_and_a_new_one_is_found():
@@ -77,8 +82,7 @@ async def test_shadow_changes_nothing_and_estimates_the_saving(kind, path, field
 
 
 async def test_shadow_gives_what_the_text_alone_would_end_and_what_sure_probes_would():
-    texts = script(thought=UNSTATED + RECHECK)
-    upstream = Upstream(texts=texts | {"": texts[""].replace(CHECK, CHECK * 10)})
+    upstream = Upstream(texts=script(thought=SOLUTION, check=CHECK * 15))  # which has no recheck
     upstream.pause = 0
     async with serving(upstream, shadow=True) as proxy:
         await asyncio.gather(proxy.ask(), proxy.ask("How many? Then write a poem."))
@@ -90,12 +94,57 @@ async def test_shadow_gives_what_the_text_alone_would_end_and_what_sure_probes_w
     )
 
 
+async def test_shadow_credits_a_reply_that_is_only_a_call_less_its_own_closing(monkeypatch):
+    upstream = Upstream(texts=script(CALL, check=CHECK * 10))
+    upstream.pause = 0
+    async with serving(upstream, shadow=True) as proxy:
+        for count, closing in enumerate(("Go.", "Go on. " * 10 + "Go."), 1):
+            monkeypatch.setitem(CLOSINGS, "call", closing)
+            await proxy.ask(stream=True, tools=[{"type": "function", "function": {"name": "record"}}])
+            lines = await proxy.logged(count=count)
+    assert lines[0]["skippable"] - lines[1]["skippable"] == 30 and lines[0]["skippable_upper"] == lines[0]["skippable"]
+
+
+@pytest.mark.parametrize("mode", ["probed", "inline", "loop", "shadow"])
+async def test_a_record_places_what_is_decided_away_from_a_recheck(mode, tmp_path):
+    """Each of these sentences has come before."""
+    probed, record = mode in ("probed", "inline"), tmp_path / "record.jsonl"
+    upstream = Upstream(texts=script(thought=SOLUTION, check=CHECK * 40), fields=() if mode == "inline" else None)
+    upstream.pause, upstream.pause_after, upstream.logprob = 0.02 * (mode != "shadow"), "right.", -0.5
+    async with serving(upstream, record=str(record), shadow=mode == "shadow") as proxy:
+        await proxy.ask(reasoning_effort="low" if probed else "high")
+        await proxy.logged()
+    shown, again = (
+        json.loads(CliRunner().invoke(replay_command, [str(record), "--json", *flags]).stdout)
+        for flags in ((), ("--simulate",))
+    )
+    happened, simulated = (
+        [(each["end"], each["action"]) for each in row["rechecks"] if each["action"] != "after_end"]
+        for row in (shown, again)
+    )
+    assert happened[0][0] > len(SOLUTION + CHECK * 2) and {each["recheck"] for each in again["rechecks"]} == {-1}
+    assert happened[0] == simulated[0] and happened[0][1] == ("keep" if probed else "end")
+    assert shown["probes"][:1] == again["probes"][:1] and bool(shown["probes"]) == probed
+
+
+def test_a_record_may_have_two_decisions_on_one_sentence():
+    decisions = [{"sentence": "So.", "action": action, "start": 4} for action in ("keep", "end")]
+    found = located({"version": 1, "thinking": "So. So.", "decisions": decisions}, "")
+    assert [each["end"] for each in found] == [7, 7]
+
+
 @pytest.mark.parametrize(
     ("steering", "wish", "used"),
     [
         ({"preset": "off"}, "eager", None),
-        ({"risk": 0.1}, "eager", "default"),
-        ({"risk": 0.1}, "paper", "default"),
+        ({}, "eager", "default"),
+        ({}, "balanced", "balanced"),
+        ({}, "paper", "paper"),
+        ({"max_loss": 0.1}, "eager", "eager"),
+        ({"max_loss": 0.015}, "balanced", "default"),
+        ({"max_loss": 0.015}, "careful", "careful"),
+        ({"max_loss": 0.015}, "paper", "default"),
+        ({"preset": "paper"}, "careful", "paper"),
         ({"preset": "careful"}, "default", "careful"),
         ({"preset": "eager"}, "careful", "careful"),
         ({"preset": "eager"}, "off", None),
@@ -214,7 +263,7 @@ async def test_metrics():
 async def test_a_pool_is_reloaded_and_a_damaged_one_is_not(tmp_path):
     path, upstream = tmp_path / "own.pool", Upstream()
     Pool.build(units(21, 9)).save(path)
-    async with serving(upstream, models={"toy": {"pool": str(path)}}, check_seconds=0.05) as proxy:
+    async with serving(upstream, models={"toy": {"pool": str(path), "tau": 0.8}}, check_seconds=0.05) as proxy:
         upstream.pause = 0.1
         assert (await proxy.ask()).said == ("watched", "nothing_to_skip")
         upstream.pause = 3

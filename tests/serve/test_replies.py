@@ -13,6 +13,7 @@ from upstream import AFTER_SIGNAL, ANSWER, CALL, CHECK, CLOSING, KINDS, TURN, Up
 from surefoot.engines.stream import DeltaReader
 from surefoot.presets import SIGNAL
 from surefoot.serve.driver import MOST_CUTS
+from surefoot.settle.ending import CLOSINGS
 from surefoot.text.formats import HARMONY
 from surefoot.text.stops import Stops
 
@@ -293,10 +294,12 @@ async def test_a_loop_gets_a_bounded_number_of_injections():
 
 @pytest.mark.parametrize("kind", KINDS[:3])
 @both_ways
-async def test_one_intact_tool_call_follows_an_injection(kind, stream):
-    texts = script(CALL, thought=f"I could write {CALL} later.\n\n{SOLUTION}{RECHECK}")
+@pytest.mark.parametrize("preset", ["default", "paper"])
+async def test_one_intact_tool_call_follows_an_injection(kind, stream, preset):
+    declined, quoted = (kind, preset) == ("sglang", "default"), f"I could write {CALL} later.\n\n" * (preset == "paper")
+    upstream = (unhurried if declined else Upstream)(kind, script(CALL, thought=quoted + SOLUTION + RECHECK))
     async with (
-        serving(Upstream(kind, texts), steering={"preset": "paper", "tau": 0.5}) as proxy,
+        serving(upstream, steering={"preset": preset, "tau": 0.5 if preset == "paper" else None}) as proxy,
         proxy.openai() as client,
     ):
         if stream:
@@ -304,26 +307,31 @@ async def test_one_intact_tool_call_follows_an_injection(kind, stream):
                 reply = await events.get_final_completion()
         else:
             reply = await client.chat.completions.create(**proxy.body(), tools=TOOLS)
+        (line,) = await proxy.logged()
     (choice,) = reply.choices
     (call,) = choice.message.tool_calls
     assert (call.id, call.function.name, json.loads(call.function.arguments)) == ("call-1", "record", {"count": 19})
     assert choice.finish_reason == "tool_calls" and not (choice.message.content or "").strip()
     thought = "".join(choice.message.model_extra.get(name) or "" for name in ("reasoning", "reasoning_content"))
-    assert thought.strip().endswith(f"{RECHECK} {SIGNAL}{AFTER_SIGNAL}")
+    rest = CHECK if declined else f" {CLOSINGS['call']}" if preset == "default" else f" {SIGNAL}{AFTER_SIGNAL}"
+    assert thought.strip().endswith(RECHECK + rest) and not upstream.trials
+    assert line.get("reason") == ("tools" if declined else None)
 
 
 @every_engine
 @pytest.mark.parametrize("preset", ["default", "paper"])
-async def test_a_schema_holds_the_answer_only(kind, preset):
+@both_ways
+async def test_a_schema_holds_the_answer_only(kind, preset, stream):
     upstream, steered = (
         Upstream(kind, script('{"count":19}')),
         (kind, preset) not in [("sglang", "default"), ("ollama", "paper")],
     )
     upstream.pause = 3 if steered else 0.15
     async with serving(upstream) as proxy:
-        got = await proxy.ask(response_format=SCHEMA, surefoot=preset)
+        got = await proxy.ask(response_format=SCHEMA, surefoot=preset, stream=stream)
     assert json.loads(got.content) == {"count": 19} and "count" not in got.thought
-    assert got.said == (("steered", None) if steered else ("watched", "schema"))
+    assert got.thought.strip() == (UNCUT if not steered else ENDED if preset == "default" else SIGNALLED)
+    assert got.report["reason"] == (None if steered else "schema") and not upstream.trials
     assert all(leg.body.get("response_format") == SCHEMA or leg.body["format"] for leg in upstream.legs)
 
 

@@ -8,7 +8,7 @@ from parts import QUESTION, RECHECK, SOLUTION, actions, controller, feed_all, on
 from scripted import Scripted
 from upstream import ANSWER, CHECK, CLOSING, KINDS, TURN, Upstream, script
 
-from surefoot import Outcome, Steer, asolve
+from surefoot import End, Outcome, Policy, Steer, asolve
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 ENDED = f"{SOLUTION}{RECHECK} {CLOSING}"
@@ -71,7 +71,11 @@ async def test_a_later_recheck_is_ended_after_one_that_was_declined_as_busy(monk
 
 
 def test_a_later_recheck_is_ended_after_one_that_came_late():
-    steered = controller("default", can_cut=False)
+    class Ends(Policy):
+        def on_recheck(self, thought, estimate):
+            return End()
+
+    steered = controller(policy=Ends(), can_cut=False)
     events = [
         each for piece in tokens("<think>The answer is 4. Check 2 + 2. So 4. Check it.") for each in steered.feed(piece)
     ]

@@ -15,6 +15,7 @@ from surefoot.control.policy import CLOSING
 from surefoot.control.probes import ANSWER_PROBE
 from surefoot.presets import SIGNAL
 from surefoot.run.capabilities import SAMPLE
+from surefoot.settle.ending import CLOSINGS, NO_PROGRESS
 
 KINDS = ("vllm", "sglang", "llama.cpp", "ollama")
 FIELDS = {"vllm": ("reasoning",), "sglang": ("reasoning_content",), "llama.cpp": ("reasoning_content",)}
@@ -31,13 +32,13 @@ NO_LIMIT = 1 << 30
 _VOCABULARY, _NUMBERS = [], {}  # of every replica
 
 
-def script(answer=ANSWER, opener="<think>\n", ending="\n</think>\n\n", thought=SOLUTION + RECHECK):
+def script(answer=ANSWER, opener="<think>\n", ending="\n</think>\n\n", thought=SOLUTION + RECHECK, check=CHECK):
     """What the model writes from the start, and after each text that may be injected."""
     return {
-        "": f"{opener}{thought}{CHECK}{ending}{answer}",
+        "": f"{opener}{thought}{check}{ending}{answer}",
         SIGNAL: f"{AFTER_SIGNAL}{ending}{answer}",
-        ANSWER_PROBE: "19} and so on",
-        CLOSING: f"{ending}{answer}",
+        ANSWER_PROBE: f"19}}{ending}{answer}",
+        **dict.fromkeys((CLOSING, *CLOSINGS.values(), NO_PROGRESS), f"{ending}{answer}"),
     }
 
 
@@ -58,6 +59,7 @@ class Upstream:
         self.faults = {}  # by question: (leg, position, what); a leg of None is every one
         self.broken = {}  # by path: a status, or "stalls"
         self.pause = 3.0  # just after a recheck, which leaves a proxy the time to cut
+        self.pause_after = RECHECK
         self.delay = 0.0
         self.logprob = -0.001  # of every token
         self.trials, self.trial_fault = [], (None, None)  # the default's probes, and a position and a fault for them
@@ -264,7 +266,7 @@ class Upstream:
                     await self._misbehave(request, send, what)
                     break
                 await send(chunk)
-                if (token and said.endswith(RECHECK)) or (token and not said and leg.written.endswith(RECHECK)):
+                if token and (said or leg.written).endswith(self.pause_after):
                     await asyncio.sleep(self.pause)
                 said = (said + token)[-200:]
         except ConnectionError:

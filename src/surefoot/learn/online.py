@@ -1,8 +1,8 @@
 """Learn from the replies that a proxy serves: label their rechecks by text signs, and grow each model's pool."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from surefoot.learn.labels.signs import signs
 from surefoot.learn.sources.corpus import LabelledRecheck, LabelledTrace, Labels, units_of
 from surefoot.learn.sources.imports import rollout_of
 from surefoot.learn.train.comparison import compare_pools
-from surefoot.presets import Steering
+from surefoot.presets import Steering, policy_file
 from surefoot.records import archive
 from surefoot.records.lessons import LearnFolder
 from surefoot.records.locks import locked_file
@@ -35,33 +35,37 @@ _FRESH = 0.2
 def units_in(reply: Row, detector: StackedDetector) -> Iterator[Unit]:
     """The rechecks of a recorded reply that ran with a known chance.
 
-    Those before the first place where it may be cut always run. The rest are sure to only if it goes unsteered.
+    Those that are over before the first place where it may be cut always run. The rest do only if it goes unsteered.
     """
     rollout, fields = rollout_of(reply, ""), reply.fields
     thinking, drawn = rollout.thinking, fields["status"] in ("control", "shadow")
-    acts_at, familiar = _decided(reply)
+    held_until, familiar = _decided(reply)
     sentences, onsets, first_answer = detect(thinking, detector)
     if "prompt" in fields:
         rollout.problem = str(fields["prompt"])
     labels = Labels(id=rollout.id, labeller=SERVED, rechecks=[], first_answer=first_answer)
+    ends = {}
     for each in episodes(sentences, onsets):
+        ends[each.onsets[0][0]] = each.end
         outcome = outcome_of(signs(thinking, each), None, breaks_off(each, sentences, rollout.finish))
         labels.rechecks.append(LabelledRecheck(each.onsets, each.end, outcome))
     for unit in units_of([LabelledTrace.of(rollout, labels)]):
-        skippable = unit.position >= acts_at
+        skippable = ends[unit.position] > held_until
         # The signs know only English mathematics, and would call every other check unnecessary.
         if unit.position in familiar and (drawn or not skippable):
             yield replace(unit, chance=fields["unsteered_share"] if skippable else 1.0, partial=not drawn)
 
 
-def _decided(reply: Row) -> tuple[float, set[int]]:
-    """Where the first recheck starts that might have been acted on, and where those start that were familiar.
+def _decided(reply: Row) -> tuple[int, set[int]]:
+    """Up to where the thought could not have been ended, and where the rechecks start that were familiar.
 
-    An unsteered reply doesn't show what a probe would have found, so any that could have been probed counts.
+    It may be ended between two rechecks, of which the decisions tell nothing. So an abstention counts only if it is
+    for the request's sake, which has then held the thought open from its start. One inside a list or a draft has not.
     """
-    decisions, threshold = list(located(reply.fields, reply.where)), reply.fields.get("threshold", 0.0)
-    risky = (each for each in decisions if each["action"] != "abstain" and (each["p_unnecessary"] or 0) > threshold)
-    return next((each["start"] for each in risky), math.inf), {each["start"] for each in decisions if each["familiar"]}
+    decisions = list(located(reply.fields, reply.where))
+    abstained = takewhile(lambda each: each["action"] == "abstain", decisions)
+    held = (each["start"] for each in abstained if "request" in each.get("reason", ""))
+    return max(held, default=0), {each["start"] for each in decisions if each["familiar"]}
 
 
 def grown(pool: Pool, units: Table) -> Pool:
@@ -81,7 +85,7 @@ def learn(lessons: LearnFolder, model: str, replies: list[Row]) -> dict[str, Any
 
     Doing so twice adds nothing more. Returns fields for the log.
     """
-    given, file, store = Steering.of(**replies[-1].fields["files"]), lessons.pool(model), lessons.untried(model)
+    given, file, store = _loaded(replies[-1].fields["files"]), lessons.pool(model), lessons.untried(model)
     units, unusable = _units_of(replies, given.detector)
     with locked_file(file):
         pool = Pool.load(file) if file.exists() else given.pool
@@ -103,6 +107,12 @@ def learn(lessons: LearnFolder, model: str, replies: list[Row]) -> dict[str, Any
         header, arrays = untried.pack()
         archive.write(store, "units", VERSION, header | {"fresh": fresh}, arrays)
         return logged | {"units": len(pool), "untried": len(untried)}
+
+
+def _loaded(files: dict[str, Any]) -> Steering:
+    """A policy file may hold the detector. It may not bound the usual max_loss, and none is used here."""
+    policy = policy_file(files.get("policy"))
+    return Steering.of(pool=files.get("pool"), detector=files.get("detector"), policy=policy, max_loss=0.25)
 
 
 def _units_of(replies: Iterable[Row], detector: StackedDetector) -> tuple[list[Unit], int]:

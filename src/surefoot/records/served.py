@@ -19,7 +19,9 @@ def located(record: dict[str, Any], where: str) -> Iterator[dict[str, Any]]:
     for decision in decisions:
         sentence = decision["sentence"]
         written = next(injected, "") if decision.get("outcome") == "applied" else ""
-        start = thinking.find(sentence + written, at)  # the same words may have come earlier as no onset
+        start = decision.get("start")
+        if not (type(start) is int and start >= 0 and thinking.startswith(sentence, start)):  # older records have none
+            start = thinking.find(sentence + written, at)  # the same words may have come earlier with no decision
         start = thinking.find(sentence, at) if start < 0 else start
         if start < 0:
             raise SurefootError(f"{where}: the sentence of a decision is not in 'thinking'.")

@@ -114,7 +114,7 @@ class Dispatch:
             return "engine"
         if reason := replica.capabilities(card).engine.forwards(request.upstream):
             return reason
-        record.preset, record.threshold = steering.preset.name, steering.tau or 0.0
+        record.preset = steering.preset.name
         record.request, record.body = request.asked, request.upstream.body
         record.files = self._models.files(names) if steering.preset.calibrated else {}
         return place, request if replica.kind.has_choices else replace(request, n=1), steering

@@ -1,4 +1,4 @@
-"""Each model's preset, pool and detector, read again when their files change."""
+"""Each model's preset, policy, pool and detector, read again when their files change."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +42,7 @@ class Models:
     def files(self, names: list[str]) -> dict[str, str | None]:
         """Those that the operator gave."""
         given = self._given[self._configured(names)]
-        return {name: given.get(name) for name in ("pool", "detector")}
+        return {name: given.get(name) for name in ("pool", "detector", "policy")}
 
     def _configured(self, names: list[str]) -> str | None:
         return next((name for name in names if name in self._given), None)

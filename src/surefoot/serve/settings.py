@@ -7,6 +7,7 @@ from typing import Any
 
 from surefoot.engines.network import server_root
 from surefoot.errors import SurefootError
+from surefoot.presets import policy_file
 from surefoot.records.lessons import LearnFolder
 from surefoot.serve.gate import Gate, is_loopback
 
@@ -42,7 +43,7 @@ class Settings:
     unnamed_file: str | None = None
     """The file of settings that was found in the folder, for the log."""
     check_seconds: float = 5.0
-    """Between health checks, and between looks at the pools' files."""
+    """Between health checks, and between looks at the files of pools, detectors and policies."""
 
     def __post_init__(self) -> None:
         if not self.upstream:
@@ -56,7 +57,7 @@ class Settings:
                 raise SurefootError(f"{name} must be above 0, not {getattr(self, name)}.")
         if self.shadow and self.control:
             raise SurefootError("--shadow steers nothing, so it has no control group: leave out one of the two.")
-        if self.learn and self.steering.get("policy"):
+        if self.learn and (policy := self.steering.get("policy")) and not policy_file(policy):
             raise SurefootError("--learn can't tell which checks a policy of your own skips: leave out one of the two.")
         if self.learn and not self.shadow and self.control < 0.001:
             raise SurefootError("--learn needs some skipped checks to run: give --control a share of 0.001 or more.")

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from surefoot.control.generation import Generation
 from surefoot.control.ledger import added_up
-from surefoot.control.scope import need_of, why_barred
+from surefoot.control.legs import Written
+from surefoot.control.scope import why_barred
 from surefoot.engines.base import Body
 from surefoot.errors import EngineError
 from surefoot.presets import Steering
@@ -12,6 +13,7 @@ from surefoot.run.tasks import together
 from surefoot.serve.apis.base import ClientRequest, encode
 from surefoot.serve.client import Client, passed_on
 from surefoot.serve.driver import ProxyDriver, Shared
+from surefoot.serve.needs import is_open
 from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
 from surefoot.serve.replicas.fleet import Place
 from surefoot.text.formats import left_open
@@ -39,9 +41,9 @@ class SteeredReply:
     async def run(self, place: Place, keep_text: bool) -> str | None:
         """Returns why the request has to be forwarded after all, which can be only while the client has had nothing."""
         shared, record, request, drivers = self._shared, self._record, self._shared.request, self._drivers
-        # Only a policy that might end the thought needs all of the prompt, to see what the template has added.
+        # Only a policy that might end the thought needs the prompt, to see what the template has added.
         preset = shared.steering.preset
-        request.upstream.whole_prompt = bool(preset.own) or (preset.calibrated and not why_barred(request.asked))
+        request.upstream.reads_prompt = bool(preset.own) or (preset.calibrated and not why_barred(request.asked))
         drivers.append(first := ProxyDriver(shared, request.upstream, place))
         try:
             if reason := await first.prepare():
@@ -63,7 +65,8 @@ class SteeredReply:
         shared, record, client, reason = self._shared, self._record, self._client, None
         record.status, record.reason = ("control", "control") if shared.control else ("watched", None)
         client.say(record.status, record.reason)
-        record.request = shared.request.asked.as_rendered(self._drivers[0].request.prompt.text)
+        if (upstream := self._drivers[0].request).route != "completion":  # whose prompt is all that was read
+            record.request = shared.request.asked.as_rendered(upstream.prompt.text)
         for driver in self._drivers:
             driver.begin(record.request)
         try:
@@ -86,11 +89,14 @@ class SteeredReply:
             record.tokens = added_up([each.ledger for each in generations])
         for driver, generation in zip(self._drivers, generations, strict=True):
             transcript = generation.transcript
-            output = transcript.written().whole if keep_text else ""
-            thinking, answer = split_output(output, left_open(driver.request.prompt.text))
+            written = transcript.written() if keep_text else Written()
+            thinking, answer = split_output(written.whole, left_open(driver.request.prompt.text))
+            start = written.whole.find(thinking[:100]) - len(written.opening)
             decisions = [(decision, transcript.statuses.get(id(decision))) for decision in transcript.decisions]
             injected = [cut.text for cut in generation.cuts]
-            record.choices.append(ChoiceRecord(thinking, answer.lstrip(), generation.finish, decisions, injected))
+            record.choices.append(
+                ChoiceRecord(thinking, answer.lstrip(), generation.finish, decisions, injected, start)
+            )
             record.waits += driver.waits
             record.resumed += generation.resumed
             warnings = (record.warning, generation.truncated, transcript.failure, *generation.warnings)
@@ -107,8 +113,7 @@ class SteeredReply:
             return declined[-1]
         if not any(each.transcript.thought for each in generations):
             return "no_thinking"
-        is_open = self._shared.steering.preset.calibrated and need_of(self._record.request).barred
-        return "open_request" if is_open else "nothing_to_skip"
+        return "open_request" if is_open(self._drivers[0].policy, self._record.request) else "nothing_to_skip"
 
     async def _conclude(self) -> None:
         client, record, api = self._client, self._record, self._shared.api

@@ -163,7 +163,7 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
         if any("\0" in str(each) for each in values):
             raise SurefootError(f"{where}: {key} holds a NUL character.")
         checked[name] = values if name in _LISTS else values[0]
-        if name in _FILES:
+        if name in _FILES or (name == "policy" and values[0].endswith(".policy")):
             try:
                 checked[name] = str(path.parent / Path(values[0]).expanduser())
             except RuntimeError as error:

@@ -15,7 +15,7 @@ from typing import Any
 from surefoot.errors import SurefootError
 from surefoot.records import served
 from surefoot.records.lessons import MOST_WAITING, starts_record
-from surefoot.serve.observe.request_record import RequestRecord
+from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
 from surefoot.serve.settings import Settings
 
 _WAITING_BYTES = 64 << 20
@@ -136,13 +136,19 @@ class Log:
         for index, choice in enumerate(record.choices if record.result == "ok" else ()):
             if self._record:
                 self._record.add(_line(_row(record, index)))
-            if self._lessons and record.files and any(decision.familiar for decision, _ in choice.decisions):
+            if self._lessons and record.files and _may_teach(record, choice):
                 more = {"answer": "", "files": record.files, "unsteered_share": self._unsteered_share}
-                self._lessons.add(_line(_row(record, index) | more | {"threshold": record.threshold}))
+                self._lessons.add(_line(_row(record, index) | more))
 
     def close(self) -> None:
         for writer in filter(None, (self._record, self._lessons, self._log)):
             writer.close()
+
+
+def _may_teach(record: RequestRecord, choice: ChoiceRecord) -> bool:
+    """A reply that could be steered teaches only where the policy abstained."""
+    drawn = record.status in ("control", "shadow")
+    return any(each.familiar and (drawn or each.action == "abstain") for each, _ in choice.decisions)
 
 
 def _line(row: dict[str, Any]) -> bytes:
@@ -169,7 +175,7 @@ def _row(record: RequestRecord, index: int) -> dict[str, Any]:
         "injected": choice.injected,
         "decisions": [
             {name: getattr(decision, name) for name in ("sentence", "p_unnecessary", "familiar", "action", "reason")}
-            | {"outcome": status}
+            | {"start": decision.start - choice.start, "outcome": status}
             | ({"trial": decision.trial.as_fields()} if decision.trial else {})
             for decision, status in choice.decisions
         ],

@@ -31,7 +31,7 @@ class Metrics:
             registry=own,
             multiprocess_mode="livemin",
         )
-        self.reloads = counter("reloads", "Pools and detectors that were read again.", "result")
+        self.reloads = counter("reloads", "Pools, detectors and policy files that were read again.", "result")
         self.dropped = counter("dropped", "Log lines, records and estimates that could not be made.", "what")
         self._requests = counter("requests", "Finished requests.", "model", "status", "reason", "result")
         self._duration = seconds("request", "From a request's arrival to its last byte.", "model", "status")

@@ -23,6 +23,8 @@ class ChoiceRecord:
     decisions: list[tuple[Decision, str | None]] = field(default_factory=list)
     """Each with what became of it, if it was to suppress or end."""
     injected: list[str] = field(default_factory=list)
+    start: int = 0
+    """Of the thinking, among the offsets of the decisions."""
 
     def acts(self) -> list[tuple[str, str]]:
         return [(decision.action, status) for decision, status in self.decisions if status]
@@ -44,12 +46,10 @@ class RequestRecord:
     """As its upstream lists it, so that a client can't make up labels for the metrics."""
     preset: str = ""
     files: dict[str, str | None] = field(default_factory=dict)
-    """The pool and the detector that the operator gave for the model. Empty if the preset learns nothing."""
+    """The pool, detector and policy file that the operator gave for the model. Empty if the preset learns nothing."""
     upstream: str | None = None
     body: Body = field(default_factory=dict)
     request: Request = field(default_factory=Request)
-    threshold: float = 0.0
-    """What an estimate had to pass for the reply to be probed or cut."""
     tokens: Ledger | None = None
     skippable: int = 0
     """In shadow, an estimate of the tokens that an ending would have saved, if no probe could be made."""

@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from surefoot.control.events import Decision
+from surefoot.control.events import Decision, TrialAnswer
 from surefoot.control.ledger import Ledger, guess
 from surefoot.control.legs import Delta
-from surefoot.control.policy import CLOSING
+from surefoot.control.probes import Probe
 from surefoot.control.transcript import MAX_OUTPUT
 from surefoot.engines.stream import COMMENT, DeltaReader
 from surefoot.errors import EngineError, broken
 from surefoot.presets import Steering
-from surefoot.run.replay import Answerer, always_sure, simulate
+from surefoot.run.replay import always_sure, simulate
 from surefoot.serve.apis.base import MOST_CHOICES, ClientRequest
+from surefoot.serve.needs import usual_closing
 from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
 from surefoot.text.formats import FORMATS, left_open
 from surefoot.text.splitter import opened_before, split_output
@@ -27,6 +29,15 @@ class _Heard:
     calls: int = 0
     """Characters."""
     finish: str | None = None
+
+
+class _Run(NamedTuple):
+    """A policy's way through one thought."""
+
+    decisions: list[Decision]
+    closing: int
+    """Tokens that an ending would write."""
+    probed: bool
 
 
 class ShadowReader:
@@ -83,19 +94,16 @@ class ShadowReader:
 
         Nor can what a probe would find. So the lower estimate makes none, and the upper takes every one to be sure.
         """
-        length, lower, upper = 0, list[int](), list[int]()
+        length, lower, upper = 0, list[tuple[int, int]](), list[tuple[int, int]]()
         for _, heard in sorted(self._choices.items()):
             choice = self._split(heard)
-            decisions = self._decide(choice, steering, None)
-            choice.decisions = [(each, "shadow" if each.action in _ACTS else None) for each in decisions]
-            weighed = steering.preset.own or any(
-                each.action != "abstain" for each in decisions
-            )  # or it would not probe
-            probes = weighed and steering.preset.signal is None and not self._request.upstream.structured
-            hopeful = self._decide(choice, steering, always_sure) if probes else decisions
-            record.acted_upper |= any(each.action in _ACTS for each in hopeful)
-            lower += _dropped(choice, decisions)
-            upper += _dropped(choice, hopeful)
+            hopeful = self._run(choice, steering, probes=not self._request.upstream.structured)
+            plain = self._run(choice, steering, probes=False) if hopeful.probed else hopeful
+            choice.decisions = [(each, "shadow" if each.action in _ACTS else None) for each in plain.decisions]
+            record.acted_upper |= any(each.action in _ACTS for each in hopeful.decisions)
+            if choice.answer or heard.calls:  # or there is no telling what an answer would cost
+                lower += _dropped(choice, plain)
+                upper += _dropped(choice, hopeful)
             length += len(choice.thinking) + len(choice.answer) + heard.calls
             record.choices.append(choice)
         counted, tokens = self._figures.counted, self._tokens
@@ -104,12 +112,19 @@ class ShadowReader:
         record.tokens = Ledger(self._figures.prompt_tokens or 0, tokens, estimated=not counted)
         rate = record.tokens.kept / max(length, 1)
         record.skippable, record.skippable_upper = (
-            max(0, round(rate * sum(dropped)) - guess(CLOSING) * len(dropped)) for dropped in (lower, upper)
+            max(0, round(sum(rate * dropped - closing for dropped, closing in each))) for each in (lower, upper)
         )
 
-    def _decide(self, choice: ChoiceRecord, steering: Steering, answerer: Answerer | None) -> list[Decision]:
-        events = simulate(choice.thinking, FORMATS[0], steering.parts(self._request.asked), answerer)
-        return [event for event in events if isinstance(event, Decision)]
+    def _run(self, choice: ChoiceRecord, steering: Steering, probes: bool) -> _Run:
+        parts, asked = steering.parts(self._request.asked), list[Probe]()
+
+        def answer(probe: Probe) -> TrialAnswer:
+            asked.append(probe)
+            return always_sure(probe)
+
+        events = simulate(choice.thinking, FORMATS[0], parts, answer if probes else None)
+        decisions = [event for event in events if isinstance(event, Decision)]
+        return _Run(decisions, guess(usual_closing(parts.policy, parts.request)), bool(asked))
 
     def _split(self, heard: _Heard) -> ChoiceRecord:
         content = heard.content.decode()
@@ -121,6 +136,6 @@ class ShadowReader:
         return ChoiceRecord(thinking, answer.lstrip(), heard.finish)
 
 
-def _dropped(choice: ChoiceRecord, decisions: list[Decision]) -> list[int]:
-    """The characters after each ending. Without an answer, there is no telling what one would cost."""
-    return [len(choice.thinking) - each.end for each in decisions if each.action == "end" and choice.answer]
+def _dropped(choice: ChoiceRecord, run: _Run) -> list[tuple[int, int]]:
+    """For each ending, the characters after it and its own tokens."""
+    return [(len(choice.thinking) - each.end, run.closing) for each in run.decisions if each.action == "end"]
