@@ -66,7 +66,7 @@ async def resumes(ask, args):
         for problem in PROBLEMS[: args.calls]
     ]
     for question, more in asked:
-        preset = "paper" if more else "default"  # which alone acts beside tools
+        preset = "paper" if more else "default"  # which is the likelier to cut a short thought
         reply = await ask(question, preset, temperature=0.6, top_p=0.95, seed=1, max_tokens=1500, **more)
         choice, report = reply.choices[0], reply.model_extra.get("surefoot")
         thought = choice.message.model_extra.get("reasoning") or choice.message.model_extra.get("reasoning_content")

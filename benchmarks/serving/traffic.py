@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import secrets
+from bisect import bisect_right
 from collections import deque
 from pathlib import Path
 from time import perf_counter
@@ -140,7 +141,7 @@ class _Engine(asyncio.Protocol):
             prompt = body.get("prompt", body.get("tokens", ""))
             prompt = prompt if isinstance(prompt, str) else "".join([traffic.words[number] for number in prompt])
         if path.endswith("completions") and prompt.endswith("\\boxed{"):
-            (sure,) = _choice(False, "7}")
+            (sure,) = _choice(False, "7}\n</think>")
             data = _event([sure | {"logprobs": {"token_logprobs": [0.0, 0.0]}}], False) + b"data: [DONE]\n\n"
             self.transport.write(_HEAD + _framed(data) + b"0\r\n\r\n")
             return
@@ -155,8 +156,8 @@ class _Engine(asyncio.Protocol):
         traffic, number = self.traffic, int(re.search(r"#(\d+)", prompt)[1])
         written = prompt.partition(TURN)[2]
         self.trace = trace = traffic.traces[number % len(traffic.traces)]
-        kept = len(written.rpartition(" This result does not")[0])
-        start = trace.answer if "</think>" in written else next(i for i, end in enumerate(trace.ends) if end > kept)
+        kept = len(written.rpartition(" This result does not")[0] or written)  # with no signal, it follows a probe
+        start = trace.answer if "</think>" in written else bisect_right(trace.ends, kept)
         self.chat, self.seen, self.read, self.made = chat, visible(written), len(written) // 4 + 9, 0
         self.rest = iter(trace.chunks[chat][start:][:limit])
         self.timeline = traffic.timelines.get(number, deque()) if limit != 8 else deque()  # 8 is a probe

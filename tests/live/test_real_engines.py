@@ -98,7 +98,7 @@ async def test_the_shipped_default_ends_a_thought_on_the_embedded_engine(monkeyp
             return opening(request, replace(call, body=call.body | (grammars or [{}]).pop()))
 
         monkeypatch.setattr(engine, "open", with_grammar)
-        monkeypatch.setattr("surefoot.control.policies.SURE", 0.0)  # this model is sure of nothing
+        monkeypatch.setattr("surefoot.settle.features.SURE", 0.0)  # this model is sure of nothing
         reply = await asolve("How many pencils?", engine=engine, sampling=Sampling(max_tokens=500, seed=1))
     assert reply.thinking.startswith(SOLUTION + RECHECK) and "Four times" not in reply.thinking
     assert [(outcome.decision.action, outcome.status) for outcome in reply.outcomes] == [("end", "applied")]

@@ -12,6 +12,7 @@ from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, QUESTION, TO
 from parts import RECHECK, SOLUTION
 
 from surefoot.presets import SIGNAL
+from surefoot.settle.ending import CLOSINGS
 
 pytestmark = pytest.mark.live
 
@@ -112,8 +113,9 @@ def test_transformers_steers_each_row_of_a_batch_and_can_be_used_again(parrot):
 
     processor = Surefoot(parrot[1])
     chats = [{"conversation": MESSAGES} | more for more in ({}, {"tools": [TOOL]}, {"enable_thinking": False})]
-    assert thoughts(parrot, processor, chats) == [THOUGHTS["default"], THOUGHTS["off"], ""]
-    assert [[steer.decision.action for steer in row] for row in processor.applied] == [["end"], [], []]
+    calling = THOUGHTS["default"].replace(CLOSING, CLOSINGS["call"])
+    assert thoughts(parrot, processor, chats) == [THOUGHTS["default"], calling, ""]
+    assert [[steer.decision.action for steer in row] for row in processor.applied] == [["end"], ["end"], []]
     later = [*MESSAGES, {"role": "assistant", "content": "Many."}, *MESSAGES]
     for chat in (MESSAGES, MESSAGES, later):
         assert thoughts(parrot, processor, [{"conversation": chat}]) == [THOUGHTS["default"]]

@@ -11,6 +11,7 @@ from parroting import AFTER_SIGNAL, ANSWER, CHECK, CLOSING, FOLDER, QUESTION, TO
 from parts import RECHECK, SOLUTION
 
 from surefoot.presets import SIGNAL
+from surefoot.settle.ending import CLOSINGS
 
 pytestmark = pytest.mark.live
 
@@ -56,7 +57,7 @@ def thought(choice):
 
 
 async def test_after_an_unsure_probe_the_reply_goes_on(proxy, monkeypatch):
-    monkeypatch.setattr("surefoot.control.policies.SURE", 1.0)
+    monkeypatch.setattr("surefoot.settle.features.SURE", 1.0)
     reply, report = await chat(proxy, stream=True)
     assert (
         thought(reply.choices[0]) == SOLUTION + RECHECK + CHECK and reply.choices[0].message.content.strip() == ANSWER
@@ -78,8 +79,9 @@ async def test_the_same_answer_for_fewer_tokens(proxy, stream, preset):
 
 
 @both_ways
-async def test_a_tool_call(proxy, stream):
-    reply, report = await chat(proxy, stream, "paper", tools=[TOOL])
+@both_presets
+async def test_a_tool_call(proxy, stream, preset):
+    reply, report = await chat(proxy, stream, preset, tools=[TOOL])
     if proxy.engine == "ollama":
         assert report is None and (await proxy.logged())[0]["reason"] == "tools"
         return
@@ -87,7 +89,7 @@ async def test_a_tool_call(proxy, stream):
     (call,) = choice.message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("record", {"count": 19})
     assert choice.finish_reason == "tool_calls" and not (choice.message.content or "").strip()
-    assert thought(choice) == THOUGHTS["paper"]
+    assert thought(choice) == THOUGHTS[preset].replace(CLOSING, CLOSINGS["call"])
 
 
 @pytest.mark.parametrize(
