@@ -2,13 +2,14 @@
 
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from surefoot import Decision, Steer, Text, Unit
 from surefoot.control.controller import BaseController, Parts
 from surefoot.control.protocols import Estimate, Reading
 from surefoot.control.request import Request
-from surefoot.presets import Steering
+from surefoot.presets import FIT, Steering
+from surefoot.settle.fit import Fit
 
 # For the shipped detector and pool: a solution, its answer, and a recheck of the safest kind.
 QUESTION = "How many pencils does Nora have left?"
@@ -23,6 +24,10 @@ UNSTATED = SOLUTION.partition("First")[0] + "First, 4 * 6 = 24. Then she gives a
 RECHECK = "Let me just double-check that to make sure I didn't miss anything."
 THOUGHT = f"{SOLUTION}{RECHECK} Four times 6 is 24, and 24 minus 5 is 19. Yes, that's right.\n"
 OUTPUT = f"<think>\n{THOUGHT}</think>\n\nShe has 19 pencils left."
+RESTATED = SOLUTION + 5 * (
+    " Four times 6 is 24, and 24 minus 5 is 19. So the answer is 19. I am confident in that. The final answer is 19. "
+)
+"""It settles with no recheck."""
 
 
 @dataclass
@@ -57,6 +62,13 @@ def controller(preset="paper", *, detector=None, estimator=None, policy=None, to
 def parts_of(preset="paper", detector=None, estimator=None, policy=None, tools=False):
     policy = policy or Steering.of(preset).policy()
     return Parts(detector or Keyword(), estimator or Sure(), policy, Request.of(QUESTION, tools=tools))
+
+
+def policy_without(kind, path, **changes):
+    """Saves the shipped policy, less its rules for one kind of request."""
+    shipped = Fit.load(FIT)
+    replace(shipped, rules={name: each for name, each in shipped.rules.items() if name != kind}, **changes).save(path)
+    return path
 
 
 def feed_all(controller, pieces):

@@ -19,8 +19,9 @@ from surefoot import (
     Text,
 )
 from surefoot.control.policy import CLOSING
+from surefoot.control.rivals import EndBlindly
 from surefoot.presets import PRESETS, SIGNAL
-from surefoot.text.formats import TAGS
+from surefoot.text.formats import HARMONY, TAGS
 
 
 def decide(thought, preset="paper", **options):
@@ -91,7 +92,7 @@ def test_a_sentence_that_broke_off_is_not_acted_on():
     ],
 )
 def test_after_an_ending_a_closing_tag_is_text_unless_it_only_closes_the_thought_again(rest, answer):
-    steered = controller("default")
+    steered = controller(policy=EndBlindly())
     events = until_steer(steered, "<think>The answer is 2. Check it. So") + steered.accept()
     assert text_of(events + feed_all(steered, rest), "answer").strip() == answer
 
@@ -113,11 +114,9 @@ def test_nothing_is_written_in_code_or_in_a_formula():
     assert text_of(events).endswith("\\]")
 
 
-def test_without_probes_the_default_ends_only_after_a_candidate_answer():
-    thought = "Check it. So 1. Check it. The answer is 1. Check, wrong? So 1. Check it. So 1. Check it."
-    assert decide(thought, "default") == ["keep", "keep", "keep", "end", "after_end"]
-    assert set(decide(thought, "default", tools=True)) == {"abstain"}
-    assert "end" not in decide(thought, "paper")
+def test_rechecks_after_an_ending_are_still_noted():
+    thought = "Check it. So 1. The answer is 1. Check it. So 1. Check it."
+    assert decide(thought, policy=EndBlindly()) == ["keep", "end", "after_end"]
 
 
 def test_only_the_paper_writes_signals():
@@ -133,13 +132,37 @@ def test_only_the_paper_writes_signals():
     ],
 )
 def test_an_ending_is_in_the_models_own_format(opening, ending):
-    steered = controller("default")
+    steered = controller(policy=EndBlindly())
     events = until_steer(steered, tokens(f"{opening}The answer is 27. Check again: 3^3=27. Yes"))
     events += steered.accept() + feed_all(steered, ["Check: 27. Yes."])
     assert text_of(events) == f"{opening}The answer is 27. Check again: 3^3=27. {CLOSING}{ending}Check: 27. Yes."
     assert text_of(events, "answer").strip() == "Check: 27. Yes."
     assert actions(events) == ["end"]
     assert [candidate.sentence for candidate in only(Candidate, events)] == ["The answer is 27."]
+
+
+@pytest.mark.parametrize(
+    ("opening", "closer", "call"),
+    [
+        ("<think>", "\n</think>\n\n", "<tool_call>{}</tool_call>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>commentary to=f<|message|>{}"),
+        ("<|START_THINKING|>", "<|END_THINKING|>", "<|START_ACTION|>[]"),
+    ],
+)
+def test_with_tools_an_ending_leaves_the_model_free_to_call_one(opening, closer, call):
+    steered = controller(policy=EndBlindly(), tools=True)
+    events = until_steer(steered, f"{opening}The answer is 27. Check it. Yes") + steered.accept()
+    events += feed_all(steered, call)
+    assert text_of(events).endswith(CLOSING + closer + call)
+    assert text_of(events, "thinking").strip().endswith(CLOSING)
+
+
+def test_offsets_hold_if_the_model_then_thinks_again():
+    steered = controller(policy=EndBlindly(), tools=True)
+    events = until_steer(steered, f"{HARMONY.opener}The answer is 27. Check it. Yes") + steered.accept()
+    events += feed_all(steered, f"{HARMONY.opener}So. Check once more. Yes.")
+    last = only(Decision, events)[-1]
+    assert (text_of(events)[last.start : last.end], last.action) == ("Check once more.", "after_end")
 
 
 def test_text_without_spaces_keeps_flowing():

@@ -162,7 +162,9 @@ def test_which_stop_strings_mean_the_thought(stop, matches):
     assert is_marker(stop) == matches
 
 
-@pytest.mark.parametrize(("added", "said"), [("", ("steered", None)), (" Add a haiku.", ("watched", "open_request"))])
+@pytest.mark.parametrize(
+    ("added", "said"), [("", ("steered", None)), (" Add a haiku.", ("watched", "nothing_to_skip"))]
+)
 async def test_mistrals_own_system_prompt_in_parts_asks_for_nothing(added, said):
     parts = [
         {"type": "text", "text": "# HOW YOU SHOULD THINK AND ANSWER\n\nFirst draft your thinking process, as below:"},

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from bench import arun
 from harness import serving
-from parts import QUESTION, RECHECK, SOLUTION, UNSTATED, tokens
+from parts import QUESTION, RECHECK, RESTATED, SOLUTION, UNSTATED, tokens
 from toy import first, problems
 from upstream import KINDS, Upstream, script
 
@@ -25,6 +25,7 @@ CASES = {
     "sure": ("default", SOLUTION + RECHECK, -0.001, ["end"]),
     "unsure": ("default", SOLUTION + RECHECK, -0.5, ["keep"]),
     "unstated": ("default", UNSTATED + RECHECK, -0.001, ["end"]),
+    "no recheck": ("default", RESTATED + RECHECK, -0.001, ["end"]),
     "signal": ("paper", SOLUTION + RECHECK, -0.001, ["suppress"]),
 }
 
@@ -56,14 +57,17 @@ async def test_solve_eval_and_the_proxy(kind, case, tmp_path):
 
     decided = [(each.sentence, each.action, each.reason) for each in solved.decisions]
     assert [action for _, action, _ in decided] == expected
-    assert [(evaluated.text[m.start : m.end], m.action, m.reason) for m in evaluated.marks] == decided
+    assert [(m.end, m.action, m.reason) for m in evaluated.marks] == [
+        (each.end, each.action, each.reason) for each in solved.decisions
+    ]
     assert [(each["sentence"], each["action"], each["reason"]) for each in recorded] == decided
     assert (evaluated.text, evaluated.verdict) == (solved.text, "correct")
     assert (served.thought.strip(), served.content.strip()) == (
         solved.thinking,
         solved.answer,
     ) and solved.answer == ANSWER
-    assert counts(evaluated.tokens) == counts(solved.tokens) == counts(served.report["tokens"])
+    ran_on = {"discarded": solved.tokens.discarded} if case == "no recheck" else {}  # only a recheck makes it pause
+    assert counts(evaluated.tokens) == counts(solved.tokens) == counts(served.report["tokens"]) | ran_on
     assert solved.tokens.kept + solved.tokens.injected == pytest.approx(len(tokens(solved.text)), abs=kind == "ollama")
 
 

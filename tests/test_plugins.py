@@ -6,13 +6,14 @@ from types import SimpleNamespace as Space
 
 import numpy as np
 import pytest
-from parts import RECHECK, SOLUTION, tokens
+from parts import RECHECK, RESTATED, SOLUTION, tokens
 from upstream import AFTER_SIGNAL, ANSWER, CLOSING, script
 
 from surefoot.plugins.token_driver import PATIENCE, TokenDriver
 from surefoot.plugins.vllm_runners import Rows, Slots
 from surefoot.plugins.vocabulary import Vocabulary
 from surefoot.presets import SIGNAL, Steering
+from surefoot.settle.ending import CLOSINGS
 from surefoot.text.formats import HARMONY
 
 TEXTS = script()
@@ -89,11 +90,9 @@ def test_channels_an_opened_thought_and_characters_that_span_tokens():
 @pytest.mark.parametrize(
     "options",
     [
-        {"prompt": TOY.encode("<tools>record</tools> How many?")},
         {"prompt": TOY.encode("<|user|>How many? Write a poem about it.<|assistant|>")},
         {"prompt": TOY.encode("<|system|>Reasoning: high") + PROMPT},
         {"prompt": TOY.encode("How many?<think>\n\n</think>\n\n")},
-        {"tools": True},
         {"schema": {}},
         {"limit": CUT + 5},
         {"stops": ["final answer"]},
@@ -101,6 +100,34 @@ def test_channels_an_opened_thought_and_characters_that_span_tokens():
 )
 def test_what_holds_an_injection_back(options):
     assert generate(pilot(**options).next) == OUTPUTS["off"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"tools": True}, {"prompt": TOY.encode("<|system|><tools>record</tools>") + PROMPT}]
+)
+def test_with_tools_an_ending_does_not_choose_the_channel(options):
+    call = "<|channel|>commentary to=functions.record<|message|>{}"
+    thought, steady, output = TOY.encode(f"{HARMONY.opener}{SOLUTION}{RECHECK} {RESTATED}"), pilot(**options), []
+    while (forced := steady.next(output)) is not None or not steady.done:
+        output.append(thought[len(output)] if forced is None else forced)
+    assert TOY.decode(output).endswith(f" {CLOSINGS['call']}<|end|><|start|>assistant")
+    assert steady.next(output + TOY.encode(call)) is None
+
+
+def test_nothing_is_written_into_a_call_that_the_thought_quotes():
+    texts = script(thought=f'I could send <tool_call>{{"note": "{SOLUTION}{RECHECK} {RESTATED}"}}')
+    assert generate(pilot(tools=True).next, texts) == texts[""]
+
+
+def test_a_constrained_reply_is_not_ended_however_long_it_thinks():
+    texts = script(thought=f"{SOLUTION}{RECHECK} " * 6)
+    assert generate(pilot(schema={}).next, texts) == texts[""] != generate(pilot().next, texts)
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_json_in_the_place_of_an_opened_thought_is_left_whole(preset):
+    texts = script(opener='{"steps": "')
+    assert generate(pilot(preset, prompt=TOY.encode("How many?<think>\n")).next, texts) == texts[""]
 
 
 def test_a_forced_token_that_is_not_taken_ends_the_injection():

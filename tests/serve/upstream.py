@@ -36,7 +36,7 @@ def script(answer=ANSWER, opener="<think>\n", ending="\n</think>\n\n", thought=S
     return {
         "": f"{opener}{thought}{CHECK}{ending}{answer}",
         SIGNAL: f"{AFTER_SIGNAL}{ending}{answer}",
-        ANSWER_PROBE: "19} and so on",
+        ANSWER_PROBE: f"19}}{ending}{answer}",
         CLOSING: f"{ending}{answer}",
     }
 

@@ -117,11 +117,10 @@ class BaseController:
         self._held, self._skip = "", 0
         self._queue.clear()
         self._splitter.rewind()
-        events: list[Event] = [Outcome(steer.decision, "applied")]
-        events += [Text(text, part, injected=True) for part, text in self._splitter.feed(steer.text)]
-        self._released += len(steer.text)
+        written = [Text(text, part, injected=True) for part, text in self._splitter.feed(steer.text)]
+        self._released += sum(len(each.text) for each in written)  # an unfinished header comes out with its rest
         self._in_thought = False
-        return events
+        return [Outcome(steer.decision, "applied"), *written]
 
     def decline(self) -> list[Event]:
         """Leave the output as the model wrote it."""
@@ -246,7 +245,8 @@ class BaseController:
         spaced = move.at is not None or self._released > keep or not move.text
         text, kind = move.text if spaced else f" {move.text}", Steer
         if isinstance(move, End):
-            text, kind = text + format.ending + (move.answer or ""), Steer if move.answer is None else Conclusion
+            ending = format.ending_for(self.thought.request.tools and move.answer is None)
+            text, kind = text + ending + (move.answer or ""), Steer if move.answer is None else Conclusion
         self._proposal = kind(self._released, text, decision)
         events.append(self._proposal)
 

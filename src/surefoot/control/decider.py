@@ -72,7 +72,10 @@ class Decider:
         if isinstance(move, Signal | End):
             return Judgement(events, move)
         if self._reads_sentences and not self.ended and (decided := self._policy.on_sentence(thought)):
-            return (yield from self._elsewhere(decided, events))
+            judgement = yield from self._elsewhere(decided, events)
+            if judgement and judgement.move:
+                self._open = None
+            return judgement
         return Judgement(events) if events else None
 
     def glance(self, start: int, text: str) -> Judging:
@@ -110,11 +113,11 @@ class Decider:
         place = self._thought.sentence
         if isinstance(move, Keep):
             if trial and move is not _LEFT_ALONE:
-                events = [*events, _decision(place, NO_RECHECK, 0.0, _NO_ESTIMATE, move, trial)]
+                events = _with(events, place, move, trial)
             return Judgement(events) if events else None
         if move.at is not None:
             place = place._replace(text=place.text[: move.at - place.start], end=move.at)
-        return Judgement([*events, _decision(place, NO_RECHECK, 0.0, _NO_ESTIMATE, move, trial)], move)
+        return Judgement(_with(events, place, move, trial), move)
 
     def _resolve(self, decided: Any) -> _Asking:
         """What a hook returned, as a move and the last trial answer on the way to it."""
@@ -160,6 +163,15 @@ class Decider:
         if trial:
             thought.probes.append((at, trial))
         return trial
+
+
+def _with(
+    events: list[Candidate | Decision], place: Sentence, move: Move, trial: TrialAnswer | None
+) -> list[Candidate | Decision]:
+    """If the sentence is an onset that was kept without a probe, this takes the place of that decision."""
+    if events and isinstance(kept := events[-1], Decision) and kept.end == place.end and not kept.trial:
+        return [*events[:-1], replace(kept, action=move.action, reason=move.reason, trial=trial)]
+    return [*events, _decision(place, NO_RECHECK, 0.0, _NO_ESTIMATE, move, trial)]
 
 
 def _decision(

@@ -244,6 +244,7 @@ class Generation:
         if probe.logprobs and trial.text and trial.confidence is None:
             self.probes_unusable = True
             self.warnings.append("The engine gave no log-probabilities, so there is no telling how sure the model is.")
+            return FAILED if probe.only_for_confidence else trial
         return trial
 
     def _cut(self, steer: Steer) -> Orders[None]:

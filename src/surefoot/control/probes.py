@@ -9,7 +9,7 @@ from surefoot.control.events import TrialAnswer
 from surefoot.control.legs import Delta
 from surefoot.errors import broken
 from surefoot.text.boxes import closing_brace, rest_of_box
-from surefoot.text.formats import COMMAND, Format
+from surefoot.text.formats import Format
 
 DEER_PROBE = "\n**Final Answer**\n\\boxed"
 """From Yang et al., "Dynamic Early Exit in Reasoning Models" (arXiv 2504.15895)."""
@@ -42,13 +42,18 @@ class Probe:
     optional: bool = True
     """If not, an evaluation takes its failure for a fault of the engine, and tries again."""
     closers: tuple[str, ...] = ()
-    """If there are any, the model must follow its box with one of them. If it thinks on, its confidence is 0."""
+    """If there are any, the model must follow its box with one of them, or stop. Otherwise its confidence is 0."""
     whole: bool = False
-    """Whether all that is generated is the answer, with no box."""
+    """Whether all that is generated is the answer, with no box. If that is empty or cut short, its confidence is 0."""
 
     @property
     def boxed(self) -> bool:
         return self.text.endswith(("\\boxed", "\\boxed{"))
+
+    @property
+    def only_for_confidence(self) -> bool:
+        """If so, it fails on an engine that gives no log-probabilities."""
+        return self.logprobs and (self.whole or bool(self.closers))
 
     def __post_init__(self) -> None:
         if not (isinstance(self.text, str) and self.max_tokens >= 1 and self.temperature >= 0):
@@ -73,8 +78,7 @@ def of_the_answer(logprobs: Sequence[float]) -> Sequence[float]:
 
 def reply_probe(format: Format) -> Probe:
     """It leaves the thought, and lets the model choose whether to call a tool."""
-    ending = format.closers[0] + format.turn + "assistant" if format.channels else format.ending
-    return Probe(format.closers[0] if format is COMMAND else ending, max_tokens=256, enough=None, whole=True)
+    return Probe(format.ending_for(tools=True), max_tokens=256, enough=None, whole=True)
 
 
 class ProbeReader:
@@ -93,10 +97,20 @@ class ProbeReader:
         self.tokens += delta.tokens
         self.last = delta
         if self._answered is None and probe.enough and probe.enough(self._text):
-            self._answered = len(self._logprobs)
+            self._answered = self._least_sure_end(delta) if probe.closers else len(self._logprobs)
         told = self._answered is not None and (not probe.closers or self._closes() is not None)
         self._complete = bool(told or delta.finish or self.tokens >= probe.max_tokens)
         return not self._complete
+
+    def _least_sure_end(self, delta: Delta) -> int:
+        """A delta doesn't tell which of its tokens closed the box, and later ones must not make the answer surer."""
+        end, known = closing_brace(self._text, depth=1), len(self._logprobs)
+        if end in (None, len(self._text) - 1) or len(delta.logprobs) < 2:
+            return known
+        first, inside = known - len(delta.logprobs) + 1, self._text[len(self._text) - len(delta.content) : end]
+        chances = [math.exp(min(each, 0)) for each in self._logprobs]
+        ends = range(first, min(first + len(inside.encode(errors="replace")), known) + 1)
+        return min(ends, key=lambda count: fmean(of_the_answer(chances[:count])))
 
     def _closes(self) -> bool | None:
         """None while there is no telling."""
@@ -109,9 +123,13 @@ class ProbeReader:
         if not self._complete:
             raise broken("broke off a probe before its end")
         trial = trial_answer(self._text, self._logprobs[: self._answered])
-        if self._probe.whole:
-            mean = None if trial.confidence is None else round(fmean(map(math.exp, self._logprobs)), 9)
-            return replace(trial, answer=self._text.strip(), confidence=mean)
-        if self._probe.closers and trial.confidence and self._closes() is False:
-            return replace(trial, confidence=0.0)
-        return trial
+        probe, stopped = self._probe, self.last.finish not in (None, "", "length")
+        if probe.whole:
+            trial = replace(trial, answer=self._text.strip())
+        if trial.confidence is None:
+            return trial
+        if probe.whole:
+            done = trial.answer and (stopped or self._answered is not None)
+            return replace(trial, confidence=round(fmean(map(math.exp, trial.logprobs)), 9) if done else 0.0)
+        closes = self._closes() if probe.closers else True
+        return trial if closes or (closes is None and stopped) else replace(trial, confidence=0.0)

@@ -45,7 +45,7 @@ class SkipWhenSure(Suppress):
         resting, move = self._rest_until, super().on_recheck(thought, estimate)
         if not isinstance(move, Signal):
             return move
-        trial = yield Probe(STEP_PROBE)
+        trial = yield Probe(STEP_PROBE, optional=False)
         if trial and (trial.confidence or 0) > 0.99:
             return move
         self._rest_until = resting

@@ -88,7 +88,8 @@ class Transcript:
         text = self._raw.decode()
         if steer is None:
             return Written(self._opening, text, self._ended, self._reading == "answer" or not self.controller.thinking)
-        ended = self.controller.thought.format.ending * (steer.decision.action == "end")
+        thought = self.controller.thought
+        ended = thought.format.ending_for(thought.request.tools) * (steer.decision.action == "end")
         return Written(self._opening, text[: steer.keep] + steer.text, ended, bool(ended))
 
     def branch(self, probe: Probe) -> Written:

@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING
 
-from surefoot.control.probes import Probe
+from surefoot.control.probes import LETTER_PROBE, Probe, reply_probe
 from surefoot.errors import SurefootError
 from surefoot.grading import code, values, words
 from surefoot.records.cells import as_text, decoded
@@ -11,7 +11,7 @@ from surefoot.records.materials import fits
 from surefoot.records.runs import Problem, Verdict
 from surefoot.text.boxes import last_box
 from surefoot.text.calls import calls_in
-from surefoot.text.formats import COMMAND, Format
+from surefoot.text.formats import Format
 
 if TYPE_CHECKING:
     from surefoot.grading.grader import Grader
@@ -64,7 +64,7 @@ class ChoiceTask(BaseTask):
         return words.letter_in(answer, problem.options, complete)
 
     def probe(self, format: Format) -> Probe:
-        return Probe("\n**Final Answer**\nThe letter of the correct option is \\boxed{", max_tokens=8)
+        return Probe(LETTER_PROBE, max_tokens=8)
 
 
 class TextTask(BaseTask):
@@ -100,9 +100,7 @@ class ToolsTask(BaseTask):
         return _BROKEN not in (first, second) and values.same_calls(json.loads(first), json.loads(second))
 
     def probe(self, format: Format) -> Probe:
-        """It leaves the thought, and lets the model choose whether to call."""
-        ending = format.closers[0] + format.turn + "assistant" if format.channels else format.ending
-        return Probe(format.closers[0] if format is COMMAND else ending, max_tokens=256, enough=None)
+        return reply_probe(format)
 
 
 class JsonTask(BaseTask):

@@ -21,6 +21,7 @@ PATIENCE = 32
 """Placeholders in a row after which real ids are taken to be missing."""
 _LONGEST_CHARACTER = 8  # tokens; a model may also write bytes that are no character
 _RECALL = 32
+_JSON = ("{", "[", '"')
 
 _log = logging.getLogger("surefoot")
 
@@ -44,11 +45,14 @@ class TokenDriver:
         self._recent: list[int] = []
         self._partial: list[int] = []  # of a character
         self._forcing: list[int] = []  # what is to follow the tokens that have been read
-        self._warned = False
+        self._warned = self._begun = False
         self.applied: list[Steer] = []
         self.decisions: list[Decision] = []
         self._prompt_tokens, self._injected = len(prompt), 0
         self._proposal: Steer | None = None
+        # A grammar may hold the thought too, and take an ending's words into a string before it refuses the marker.
+        if schema is not None and steering.preset.signal is None:
+            return
         try:
             if not left_closed(tail := vocabulary.tail(prompt)):
                 request = Request.of(prompt=vocabulary.whole(prompt))
@@ -131,6 +135,10 @@ class TokenDriver:
         for event in events:
             if type(event) is Text and event.part == "answer" and event.text.strip():
                 self._controller = None
+            elif type(event) is Text and not self._begun and event.part == "thinking" and event.text.strip():
+                self._begun = True
+                if event.text.lstrip().startswith(_JSON):  # a grammar has put the answer in the thought's place
+                    self._controller = None
             elif type(event) is Decision:
                 self.decisions.append(event)
             elif type(event) is Failure:

@@ -55,6 +55,12 @@ class Format:
         """All that can end a thought."""
         return self.closers + self.tool_marks[:1]
 
+    def ending_for(self, tools: bool) -> str:
+        """With tools it stops short of whatever would commit the model to a message, and so rule out a call."""
+        if tools and self.channels:
+            return self.closers[0] + self.turn + "assistant"
+        return self.closers[0] if tools and self.wrapper else self.ending
+
     def in_call(self, before: bool, text: str) -> bool:
         """Whether a thought is quoting a tool call after `text`, given whether it was before."""
         at, mark = max(((text.rfind(mark), mark) for mark in self.tool_marks), default=(-1, ""))

@@ -19,7 +19,6 @@ from surefoot.learn.labels.probes import ask, opening
 from surefoot.learn.sources.corpus import RawTrace
 from surefoot.records.runs import Problem
 from surefoot.records.traces import DEER
-from surefoot.run.replay import asks_for_an_answer
 from surefoot.text.formats import Format, format_of_prompt
 from surefoot.text.sentences import split
 from surefoot.text.splitter import split_output
@@ -79,7 +78,7 @@ async def graded(grader: Grader, problem: Problem, answer: str, complete: bool, 
 
 def _read(problem: Problem, probe: Probe, reader: ProbeReader, format: Format) -> tuple[TrialAnswer, _TrialReply]:
     trial = reader.trial()
-    if asks_for_an_answer(probe):
+    if probe.boxed:
         return trial, (f"\\boxed{{{trial.answer}}}", False, "")
     raw = probe.text + trial.text
     reply = split_output(raw, format)[1], reader.last.finish == "stop", raw
