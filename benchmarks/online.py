@@ -12,10 +12,11 @@ from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import losses
 from quality import HARDER, print_rounded, with_interval, within
 
 from surefoot import Decision, Pool
+from surefoot.control.request import Request
+from surefoot.experience.estimators import Regression
 from surefoot.experience.pool import WINDOW
 from surefoot.experience.table import Table
 from surefoot.learn.online import grown, units_in
@@ -23,25 +24,24 @@ from surefoot.learn.sources.corpus import read_corpus, units_of
 from surefoot.learn.train.detector import train_detector
 from surefoot.presets import Steering
 from surefoot.records.rows import Row
-from surefoot.run.replay import always_sure, shadow_events
+from surefoot.run.replay import shadow_events
 
 UNSEEN = "DeepSeek-R1-Distill-Qwen-1.5B"
-"""With its 8-bit form, it has half of the corpus's necessary checks, so that a loss can be measured."""
+"""With its 8-bit form, it has half of the corpus's necessary checks, so that a gain can be measured."""
 SHARE = 0.2
 """Of the replies, left unsteered. The stream is too short for the proxy's 0.05."""
-PRESET = "balanced"
 
 
 def served(trace, steering, drawn: bool):
     """The units that the learner takes from a reply. It reads none beyond the first cut of one that was not drawn."""
     decisions = [
         asdict(replace(each, neighbours=()))
-        for each in shadow_events(trace.thinking, steering, losses.request_of(trace))
+        for each in shadow_events(trace.thinking, steering, Request.of(prompt=trace.problem))
         if isinstance(each, Decision)
     ]
     fields = {name: getattr(trace, name) for name in ("id", "model", "problem", "thinking")}
     fields |= {"status": "control" if drawn else "steered", "unsteered_share": SHARE, "decisions": decisions}
-    fields |= {"version": 1, "threshold": steering.threshold}
+    fields |= {"version": 1, "threshold": steering.tau or 0.0}
     return units_in(Row(trace.id, 0, fields), steering.detector)
 
 
@@ -59,21 +59,17 @@ def main(folder: Path) -> dict:
     rng, results = random.Random(0), {"traces": len(own), "problems": len(problems)}
     drawn = {trace.id: rng.random() < SHARE for trace in own}
     for name, seed in seeds.items():
-        before = replace(Steering.of(PRESET), pool=seed, detector=detector)
-        rows, outcomes, added = defaultdict(list), defaultdict(list), []
+        before = replace(Steering.of(), pool=seed, detector=detector)
+        rows, added = defaultdict(list), []
         for half in (0, 1):
             stream = [trace for trace in own if trace.fold(2, salt=1) == half]
             units = [u for t in stream for u in served(t, before, drawn[t.id])]
             after = replace(before, pool=grown(seed, Table.of(units, WINDOW, keep_text=False)))
             added.append(len(after.pool) - len(seed))
+            estimators = {"before": Regression(before.pool), "after": Regression(after.pool)}
             for trace in (trace for trace in own if trace.fold(2, salt=1) != half):
-                asked = losses.request_of(trace)
-                parts = {"before": before.parts(asked), "after": after.parts(asked)}
-                for when, (_, estimator, policy, _) in parts.items():
-                    acts = losses.acts(losses.read(trace, detector), estimator, policy, always_sure)
-                    outcomes[when].append(losses.outcome(trace, acts))
                 for unit in units_of([trace]):
-                    row = {when: estimator.estimate(unit).p_unnecessary for when, (_, estimator, *_) in parts.items()}
+                    row = {when: estimator.estimate(unit).p_unnecessary for when, estimator in estimators.items()}
                     rows[trace.problem_id].append(
                         row | {"group": (trace.model, trace.dataset), "necessary": unit.necessary}
                     )
@@ -83,8 +79,7 @@ def main(folder: Path) -> dict:
             "auc_gain": with_interval(lambda sample: within(sample, "after") - within(sample, "before"), rows),
             **{
                 when: {"auc_within": within([row for each in rows.values() for row in each], when)}
-                | losses.summarise(found)
-                for when, found in outcomes.items()
+                for when in ("before", "after")
             },
         }
     return results

@@ -1,8 +1,8 @@
-"""Detector, answer tracker, estimators and risks, by five-fold cross-validation grouped by problem.
+"""Detector, answer tracker and estimators, by five-fold cross-validation grouped by problem.
 
     python benchmarks/quality.py CORPUS_FOLDER > benchmarks/results/quality.json
 
-Everything, thresholds and calibration included, is fitted on four folds and scored on the fifth.
+Everything, the detector's thresholds included, is fitted on four folds and scored on the fifth.
 """
 
 import json
@@ -12,23 +12,21 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-import losses
 import numpy as np
 from scipy.stats import rankdata
 
 from surefoot import Decision, Pool, replay
+from surefoot.control.decider import NO_RECHECK
 from surefoot.control.request import Request
-from surefoot.control.rivals import EndBlindly
 from surefoot.experience.estimators import Regression, Vote
 from surefoot.learn.sources.corpus import read_corpus, units_of
 from surefoot.learn.train.detector import train_detector
 from surefoot.learn.train.scoring import count_onsets
 from surefoot.presets import Steering
-from surefoot.run.replay import always_sure, shadow_events
+from surefoot.run.replay import shadow_events
 
 FOLDS = 5
 TAUS = (0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
-PRESETS = ("careful", "balanced", "eager", "default")
 ESTIMATES = ("default", "vote", "vote_1200", "default_without_text", "default_7_to_3", "vote_7_to_3")
 HARDER = Path(__file__).parent / "data" / "harder-labels.jsonl"
 """Model-made labels of the corpus's longer traces, for which it has none. The pool learns from them too."""
@@ -67,14 +65,8 @@ def score_tracker(trace, noted) -> Counter:
     return counts
 
 
-def score_presets(trace, pool, detector) -> dict:
-    parts, found = (losses.read(trace, detector), Regression(pool)), {}
-    for name in PRESETS:
-        policy = replace(Steering.of(name), pool=pool).policy()
-        found[name] = losses.acts(*parts, policy, always_sure)  # the worst case
-    found["no probes"] = losses.acts(*parts, replace(Steering.of(), pool=pool).policy())
-    found["always-end"] = losses.acts(*parts, EndBlindly())
-    return {name: losses.outcome(trace, decisions) for name, decisions in found.items()}
+def at_onsets(events) -> list[Decision]:
+    return [each for each in events if isinstance(each, Decision) and each.recheck != NO_RECHECK]
 
 
 def auc(necessary, p) -> float:
@@ -127,11 +119,12 @@ def thinned(units: list) -> list:
 
 
 def unfamiliar() -> dict:
-    """The shipped default on model-written traces. The test was designed with the odd-numbered ones in view."""
+    """The shipped pool on model-written traces. The test was designed with the odd-numbered ones in view."""
     counts = defaultdict(Counter)
     for line in (Path(__file__).parent / "data" / "unfamiliar.jsonl").read_text("utf-8").splitlines()[1::2]:
         row = json.loads(line)
-        counts[row["kind"]].update("familiar" if each.familiar else "unfamiliar" for each in replay(row["thinking"]))
+        found = at_onsets(replay(row["thinking"]))
+        counts[row["kind"]].update("familiar" if each.familiar else "unfamiliar" for each in found)
     return counts
 
 
@@ -159,7 +152,7 @@ def each_model_left_out(traces) -> dict:
 
 def main(folder: Path) -> dict:
     corpus, harder = read_corpus(folder), read_corpus(folder, HARDER)
-    onsets, tracker, outcomes = defaultdict(list), Counter(), defaultdict(list)
+    onsets, tracker = defaultdict(list), Counter()
     rechecks, harder_rechecks = defaultdict(list), defaultdict(list)
     for fold in range(FOLDS):
         print(f"Fold {fold + 1} of {FOLDS}", file=sys.stderr)
@@ -171,11 +164,9 @@ def main(folder: Path) -> dict:
             noted, is_harder = Noting(detector), trace.selection == "hard"
             events = shadow_events(trace.thinking, replace(Steering.of(), pool=thin_pool, detector=noted), Request())
             if not is_harder:
-                found = [(each.start, each.end) for each in events if isinstance(each, Decision)]
+                found = [(each.start, each.end) for each in at_onsets(events)]
                 onsets[trace.problem_id].append(count_onsets(trace, found))
                 tracker.update(score_tracker(trace, noted))
-            for name, outcome in score_presets(trace, pool, detector).items():
-                outcomes[name].append(outcome)
             for unit in units_of([trace]):
                 # As in use, whether there is an answer comes from the tracker and not from the labels.
                 since = sum(noted.known_at <= check.onsets[0][0] for check in trace.rechecks[: unit.earlier])
@@ -225,7 +216,6 @@ def main(folder: Path) -> dict:
             "model_left_out": each_model_left_out(corpus + harder),
             "abstains": np.mean([row["abstains"] for row in rows]),
         },
-        "losses": {name: losses.summarise(found) for name, found in outcomes.items()},
         "unfamiliar": unfamiliar(),
     }
 
