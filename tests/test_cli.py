@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from parts import OUTPUT, QUESTION, RECHECK, THOUGHT, units
+from parts import OUTPUT, QUESTION, RECHECK, RESTATED, THOUGHT, units
 from processes import start, surefoot
 from scripted import Scripted
 
@@ -47,7 +47,7 @@ async def test_replay_json_lists_every_onset_and_reads_past_a_broken_line(tmp_pa
     assert (first["id"], [row["action"] for row in first["rechecks"]]) == ("a", ["end", "after_end"])
     assert all(0 < row["p_unnecessary"] < 1 for row in first["rechecks"])
     (row,) = second["rechecks"]
-    assert (second["id"], OUTPUT[row["start"] : row["end"]], row["action"]) == (3, RECHECK, "abstain")
+    assert (second["id"], OUTPUT[row["start"] : row["end"]], row["action"]) == (3, RECHECK, "end")
 
 
 async def test_explain_shows_the_text_of_a_users_own_neighbours(tmp_path):
@@ -99,7 +99,7 @@ async def test_solve_marks_its_decisions_and_compares():
     assert (code, err) == (0, "")
     order = [
         RECHECK,
-        "and the model is sure",
+        "[end] the model is sure",
         "-- Answer --\nNineteen.",
         "Unsteered",
         "Four times",
@@ -108,6 +108,13 @@ async def test_solve_marks_its_decisions_and_compares():
     ]
     assert [out.index(text) for text in order] == sorted(out.index(text) for text in order)
     assert out.count(RECHECK) == 1 and "think>" not in out
+
+
+async def test_solve_marks_an_ending_away_from_a_recheck():
+    async with Scripted("vllm", [f"<think>{RESTATED}", "19}", "Nineteen."]) as server:
+        code, out, _ = await surefoot("solve", QUESTION, "--engine", server.url, "--explain")
+    assert code == 0 and "vote" not in out
+    assert re.search(r"19\.\n  \[end\] the model is sure.*\n    trial answer: 19\n That is already settled", out)
 
 
 async def test_solve_json():

@@ -204,9 +204,9 @@ def test_version_1_files_still_open_whole(tmp_path):
     assert len(Pool.load(FIXTURES / "v1.pool")) == 100
 
 
-def test_a_version_1_pool_takes_a_risk_and_is_saved_as_version_2(tmp_path):
+def test_a_version_1_pool_is_saved_as_version_2(tmp_path):
     Pool.load(FIXTURES / "v1.pool").save(tmp_path / "a.pool")
-    for settings in ({"preset": "paper"}, {}, {"risk": 0.3}):
+    for settings in ({"preset": "paper"}, {}):
         old, new = (replay(THOUGHT, pool=file, **settings) for file in (FIXTURES / "v1.pool", tmp_path / "a.pool"))
         assert old == new and old[0].p_unnecessary > 0.5
 
@@ -216,7 +216,7 @@ def test_a_version_2_pool_still_opens_whole(tmp_path):
     for file in (FIXTURES / "v2.pool", rewritten(FIXTURES / "v2.pool", tmp_path / "a.pool", {"fit": "another"})):
         experience, decision = experience_of(Pool.load(file)), replay(THOUGHT, pool=file)[0]
         assert [len(experience.table), experience.table.partial.sum(), decision.neighbours[0].id] == expected["exact"]
-        assert [decision.p_unnecessary, experience.fits.risks.bound(0.7)] == pytest.approx(expected["close"], abs=1e-3)
+        assert decision.p_unnecessary == pytest.approx(expected["close"][0], abs=1e-3)
 
 
 def test_marks_stay_as_pools_have_stored_them():

@@ -85,9 +85,9 @@ async def test_a_client_cannot_name_a_policy():
     assert "twice" not in sys.modules
 
 
-async def test_a_models_table_may_name_one_over_the_general_risk_or_undo_it():
+async def test_a_models_table_may_name_one_over_the_general_max_loss_or_undo_it():
     for general, own, name in (
-        ({"risk": 0.3}, {"policy": "twice:Twice"}, "twice:Twice"),
+        ({"max_loss": 0.03}, {"policy": "twice:Twice"}, "twice:Twice"),
         ({"policy": "twice:Twice"}, {"preset": "paper"}, "paper"),
     ):
         async with serving(model(), steering=general, models={"toy": own}) as proxy:
@@ -108,10 +108,11 @@ def test_a_file_that_lies_in_the_folder_cannot_name_one():
         ({"policy": "thrice:Twice"}, "No module named 'thrice'"),
         ({"policy": "twice:Thrice"}, "no attribute 'Thrice'"),
         ({"policy": "twice:Twice:surely=1"}, "surely"),
+        ({"policy": "twice:Twice:file=own.policy"}, "argument 'file'"),
         ({"policy": "collections:Counter"}, "not a subclass"),
         ({"policy": type("Typo", (Policy,), {"on_rechek": print})}, "the hooks are"),
         ({"policy": Policy()}, "give its class"),
-        ({"policy": Policy, "risk": 0.1}, "its own thresholds"),
+        ({"policy": Policy, "max_loss": 0.1}, "its own thresholds"),
     ],
 )
 def test_a_wrong_name_gets_a_sentence(settings, cause):

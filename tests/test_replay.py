@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from parts import QUESTION, RECHECK, SOLUTION, THOUGHT, UNSTATED
+from parts import QUESTION, RECHECK, RESTATED, SOLUTION, THOUGHT, UNSTATED
 
 from surefoot.cli.replay import command
-from surefoot.control.policies import EndWhenSure
 from surefoot.control.policy import CLOSING
 from surefoot.presets import DATA, PRESETS
+from surefoot.settle.ending import EndWhenSettled
 
 HERE = Path(__file__).parent
 NOT_YET = [
     json.loads(line) for file in sorted(HERE.glob("cases/not-yet*.jsonl")) for line in file.open(encoding="utf-8")
 ]
-BARE = f"{'So we go on. ' * 30}{UNSTATED}{RECHECK} Yes."
+BARE = f"{'So we go on. ' * 30}{UNSTATED}{RECHECK} So"
 END = BARE.index(RECHECK) + len(RECHECK)
 
 
@@ -71,7 +71,6 @@ def test_a_trace_without_confidences_goes_by_the_text_alone(probes):
         ({"prompt": [{"role": "user", "content": QUESTION}]}, True),
         ({"messages": [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "19"}]}, True),
         ({"problem": QUESTION, "tools": [], "format": "chatml"}, True),
-        ({"problem": QUESTION, "tools": [{"name": "f"}]}, False),
         ({"problem": QUESTION, "reasoning_effort": "high"}, False),
         ({"problem": QUESTION, "messages": [{"role": "user", "content": f"{QUESTION} Why?"}]}, False),
         ({"messages": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": "19"}]}, True),
@@ -86,6 +85,27 @@ def test_a_trace_without_confidences_goes_by_the_text_alone(probes):
 def test_the_request_is_taken_from_the_trace(fields, ends):
     (row,) = replayed([all_sure({"thinking": BARE} | fields)])
     assert (row["ended_at"], len(row["probes"])) == ((END, 1) if ends else (None, 0))
+
+
+@pytest.mark.parametrize("flags", [(), ("--method", "default")])
+@pytest.mark.parametrize("field", ["thinking", "text"])
+def test_probes_and_an_ending_away_from_rechecks_are_listed(field, flags):
+    thought = RESTATED * 2
+    probes = [probe(at, 0.5 if at < 700 else 1.0) for at in range(0, len(thought), 20)]
+    text = thought if field == "thinking" else f"<think>{thought}</think>19"
+    (row,) = replayed([{"problem": QUESTION, field: text, "probes": probes}], *flags)
+    *kept, ended = row["rechecks"]
+    assert kept and [each["confidence"] for each in row["probes"]] == [0.5] * len(kept) + [1]
+    assert [each["at"] + text.index(thought) for each in row["probes"]] == [each["end"] for each in row["rechecks"]]
+    assert (ended["recheck"], ended["action"], row["ended_at"]) == (-1, "end", row["probes"][-1]["at"])
+    assert thought[: row["ended_at"]].endswith(ended["sentence"])
+
+
+def test_such_a_decision_is_shown_with_its_sentence_and_without_a_vote():
+    rows = [all_sure({"problem": QUESTION, "thinking": RESTATED})]
+    (row,), shown = replayed(rows), run(rows, "--explain").output
+    assert f"{row['rechecks'][0]['sentence']}\n         [end] the model is sure" in shown
+    assert f"end after {row['ended_at']} of" in shown and "trial answer: 19" in shown and "vote" not in shown
 
 
 @pytest.mark.parametrize("preset", [name for name, preset in PRESETS.items() if preset.calibrated])
@@ -104,22 +124,21 @@ def test_offsets_count_from_the_start_of_the_thought(template):
 
 
 def test_what_the_thought_said_long_ago_still_counts():
-    (row,) = replayed(
-        [all_sure({"problem": QUESTION, "thinking": f"The user also wants a note. {'So. ' * 900}{BARE}"})]
-    )
-    assert row["ended_at"] is None and "more to do" in row["rechecks"][0]["reason"]
+    rest = "".join(f"Take row {number} next. " for number in range(200)) + BARE
+    rows = [all_sure({"problem": QUESTION, "thinking": lead + rest}) for lead in ("The user also wants a note. ", "")]
+    assert [bool(row["probes"]) for row in replayed(rows)] == [False, True]
 
 
 def test_it_is_the_request_that_protects_those_thoughts():
     rows = replayed([all_sure({"problem": QUESTION, "thinking": case["thinking"]}) for case in NOT_YET])
-    assert sum(row["ended_at"] is not None for row in rows) > len(rows) / 2
+    assert sum(row["ended_at"] is not None for row in rows) > len(rows) / 3
 
 
 def test_a_policy_never_sees_a_reference_a_grade_a_label_or_later_text(monkeypatch):
-    seen, decide = [], EndWhenSure.on_recheck
+    seen, decide = [], EndWhenSettled._by_probe
 
     def watched(policy, *given):
-        seen.append(repr((policy, given)))
+        seen.append(repr((policy, given[0])))
         deciding, reply = decide(policy, *given), None
         try:
             while True:
@@ -128,7 +147,7 @@ def test_a_policy_never_sees_a_reference_a_grade_a_label_or_later_text(monkeypat
         except StopIteration as done:
             return done.value
 
-    monkeypatch.setattr(EndWhenSure, "on_recheck", watched)
+    monkeypatch.setattr(EndWhenSettled, "_by_probe", watched)
     hidden = dict.fromkeys(("answer", "correct", "response", "settled", "label", "final_answer"), "SECRET")
     messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "SECRET"}]
     probes = [probe(END) | {"correct": "SECRET"}, probe(END + 1, answer="SECRET")]

@@ -48,6 +48,7 @@ def read(tmp_path, monkeypatch):
         (["serve"], "learn", "."),
         (["replay"], "pool", "//elsewhere/share/x.pool"),
         (["replay"], "detector", "~/x.detector"),
+        (["replay"], "policy", "../x.policy"),
     ],
 )
 def test_only_a_named_file_may_set(read, monkeypatch, command, name, value):
@@ -106,12 +107,30 @@ def test_quotes_around_a_number_or_none_around_a_name_do_no_harm(read):
         ('shadow = "no"', "shadow must be true or false, not 'no'"),
         ('preset = ["paper"]', "preset must be a string"),
         ('upstream = ["a", true]', "upstream must be a string"),
-        ("[models.a]\nrisk = false", "model a: risk must be a number"),
+        ("[models.a]\nmax-loss = false", "model a: max-loss must be a number"),
     ],
 )
 def test_a_wrong_type_is_named_with_its_file_and_key(read, toml, words):
     with pytest.raises(SurefootError, match=f"^surefoot.toml.*{words}"):
         read(toml, "serve")
+
+
+def test_a_policy_file_is_found_as_a_pool_is(read, tmp_path):
+    assert read('policy = "own.policy"', "replay")["policy"] == "own.policy"
+    (tmp_path / "named.toml").write_text('policy = "own.policy"')
+    assert read("", "replay", f"--config={tmp_path / 'named.toml'}")["policy"] == str(tmp_path / "own.policy")
+
+
+@pytest.mark.parametrize(
+    "command", [["serve"], ["replay"], ["doctor"], ["solve", "?"], ["eval", "--benchmark=b", "--out=o"]]
+)
+def test_a_risk_is_refused_wherever_it_was_set(read, monkeypatch, command):
+    for toml, flags in (("", ["--risk", "0.1"]), ("Risk = 0.1", []), ("[models.a]\nrisk = 0.1", [])):
+        with pytest.raises(SurefootError, match=r"(?i)risk is gone: use (--)?max-loss"):
+            read(toml, *command, *flags)
+    monkeypatch.setenv("SUREFOOT_RISK", "0.1")
+    with pytest.raises(SurefootError, match="SUREFOOT_RISK is gone: use SUREFOOT_MAX_LOSS or --max-loss"):
+        read("", *command, "--max-loss", "0.02")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])

@@ -1,4 +1,4 @@
-"""The shipped detector and pool, through the public API."""
+"""The shipped detector, pool and policy, through the public API."""
 
 import ast
 import json
@@ -18,6 +18,7 @@ from surefoot import Candidate, Controller, Decision, Pool, SurefootError, repla
 from surefoot.detect.detector import StackedDetector
 from surefoot.presets import DATA, SIGNAL
 from surefoot.records.traces import read_traces
+from surefoot.settle.fit import Fit
 
 EXAMPLES = [trace.text for trace in read_traces(DATA / "examples.jsonl")]
 UNFAMILIAR = Path(__file__).parents[1] / "benchmarks" / "data" / "unfamiliar.jsonl"
@@ -33,13 +34,14 @@ def test_a_safe_recheck_after_the_answer_ends_the_thought():
     assert steered.preset == "default"
 
 
-def test_a_request_with_tools_is_never_ended():
-    assert actions(feed_all(Controller(messages=QUESTION, tools=True), [OUTPUT])) == ["abstain"]
+def test_a_request_with_tools_is_ended_in_words_that_leave_room_for_a_call():
+    assert "go ahead" in until_steer(Controller(messages=QUESTION, tools=True), OUTPUT)[-1].text
 
 
 def test_one_answer_of_several_does_not_end_the_thought():
     thought = THOUGHT.replace("So the answer", "So for part (a) the answer")
-    assert [d.action for d in replay(thought, messages=QUESTION)] == ["keep"]
+    question = f"(a) {QUESTION}\n(b) What did the boxes cost?"
+    assert [d.action for d in replay(thought, messages=question)] == ["abstain"]
 
 
 @pytest.mark.parametrize(
@@ -91,10 +93,10 @@ def test_a_supposed_answer_is_no_candidate(sentence):
 
 
 @pytest.mark.parametrize("kind", ["code", "chat", "language"])
-def test_the_default_abstains_on_text_unlike_the_pool(kind):
+def test_the_pool_does_not_claim_to_know_text_unlike_its_own(kind):
     rows = [row for row in map(json.loads, UNFAMILIAR.read_text("utf-8").splitlines()) if row["kind"] == kind]
-    found = [decision.action for row in rows for decision in replay(row["thinking"], messages=QUESTION)]
-    assert len(found) >= 5 and set(found) == {"abstain"}
+    found = [each.familiar for row in rows for each in replay(row["thinking"]) if each.recheck >= 0]
+    assert len(found) >= 5 and not any(found)
 
 
 def test_the_paper_preset_is_the_vote_and_the_signal_alone():
@@ -149,7 +151,7 @@ def test_replay_reads_the_request_of_a_transcript(template):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"preset": "best"}, {"tau": 1.5}, {"tau": float("nan")}, {"pool": "missing.pool"}]
+    "settings", [{"preset": "best"}, {"tau": 1.5}, {"tau": float("nan")}, {"pool": "missing.pool"}, {"max_loss": 0.3}]
 )
 def test_bad_settings_are_refused_at_once(settings):
     with pytest.raises(SurefootError, match=str(*settings.values())):
@@ -176,7 +178,9 @@ def test_each_public_name_is_the_one_that_type_checkers_see():
     assert seen == {name: getattr(surefoot, name) for name in surefoot.__all__}
 
 
-@pytest.mark.parametrize(("kind", "name"), [(Pool, "maths-2.pool"), (StackedDetector, "maths-1.detector")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [(Pool, "maths-2.pool"), (StackedDetector, "maths-1.detector"), (Fit, "general-1.policy")]
+)
 def test_a_saved_file_has_the_keys_of_the_shipped_one(kind, name, tmp_path):
     def keys(path):
         with ZipFile(path) as archive:

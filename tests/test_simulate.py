@@ -27,6 +27,10 @@ class Signals(surefoot.Policy):
     def on_recheck(self, thought, estimate):
         return surefoot.Signal("Fine.")
 
+class Quiet(surefoot.Policy):
+    def on_sentence(self, thought):
+        yield surefoot.Probe()
+
 class Curious(surefoot.Policy):
     def on_recheck(self, thought, estimate):
         yield surefoot.Probe("Is it hard?")
@@ -60,7 +64,7 @@ def summary(rows, method):
     return replayed(rows, "--method", method, "--summary", "--json").json["methods"][method]
 
 
-@pytest.mark.parametrize("name", [*PRESETS, "simulated:Wordy", "simulated:Signals"])
+@pytest.mark.parametrize("name", [*PRESETS, "simulated:Wordy", "simulated:Signals", "simulated:Quiet"])
 def test_a_method_decides_as_its_preset_or_policy_does(name):
     rows = [*rows_of(DATA / "examples.jsonl"), row(1, True), row(2, True, thinking=None, text=f"<think>{THINKING}")]
     alone = replayed(rows, "--json", "--policy" if ":" in name else "--preset", name).out.splitlines()
@@ -94,7 +98,17 @@ def test_without_grades_only_the_saving_is_estimated():
 
 
 @pytest.mark.parametrize(
-    "method", ["paper", "full-suppress", "random", "nowait", "ftm-selective", "simulated:Signals", "simulated:Curious"]
+    "method",
+    [
+        "paper",
+        "skip-sure",
+        "full-suppress",
+        "random",
+        "nowait",
+        "ftm-selective",
+        "simulated:Signals",
+        "simulated:Curious",
+    ],
 )
 def test_what_a_recording_cannot_show_has_no_figures(method):
     out = replayed([row(1, True)], "--method", method).out
@@ -102,7 +116,8 @@ def test_what_a_recording_cannot_show_has_no_figures(method):
 
 
 def test_a_rival_needs_trial_answers_and_none_agrees_with_itself():
-    assert "collect --probes" in summary([{"thinking": THINKING}], "deer")["not_simulated"]
+    for method in ("deer", "deer-late"):
+        assert "collect --probes" in summary([{"thinking": THINKING}], method)["not_simulated"]
     once = row(1, True, probes=[{"at": 5, "answer": "19", "kind": "dense"}])
     assert replayed([once], "--method", "dynasor", "--json").json["ended_at"] is None
     assert replayed([row(1, True)], "--method", "dynasor", "--json").json["ended_at"] == 256

@@ -91,3 +91,10 @@ def masked(text: str) -> str:
 def require_extra(what: str, extra: str, *modules: str) -> None:
     if not all(map(find_spec, modules)):
         raise SurefootError(f"{what} needs the '{extra}' extra: pip install '.[{extra}]' in surefoot's folder.")
+
+
+def risk_is_gone(given: str, instead: str) -> SurefootError:
+    """For a setting of the first release. Its number meant something else, so it is not taken for the new one."""
+    return SurefootError(
+        f"{given} is gone: use {instead}, the share of all answers that may go from right to wrong (by default 0.02)."
+    )

@@ -1,6 +1,7 @@
 """Load the Policy that an operator names as module:Name. That runs its module, so no client may ever name one."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -14,10 +15,10 @@ from typing import Any
 from surefoot.control.policy import Policy
 from surefoot.errors import SurefootError
 
-PolicyName = str | Callable[[], Policy]
+PolicyName = str | os.PathLike[str] | Callable[[], Policy]
 """module:Name, which :key=value may follow for each argument. Or the class itself, or a function that makes one.
 
-A name that ends in .policy is a fitted policy's file.
+A path, or a name that ends in .policy, is a fitted policy's file.
 """
 
 _NAME = re.compile(r"([^\W\d][\w.]*):([^\W\d]\w*)((?::\w+=[^:]*)*)")
@@ -27,7 +28,7 @@ def names_a_policy(spelled: str) -> bool:
     return bool(_NAME.fullmatch(spelled))
 
 
-def load_policy(given: PolicyName) -> tuple[str, Callable[[], Policy]]:
+def load_policy(given: str | Callable[[], Policy]) -> tuple[str, Callable[[], Policy]]:
     """Its name, and what makes one for each reply. One is made now, so that a mistake shows before any work."""
     name = given if isinstance(given, str) else getattr(given, "__name__", "policy")
     if isinstance(given, Policy):

@@ -16,7 +16,7 @@ from surefoot.detect.detector import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience.estimators import Regression, Vote
 from surefoot.experience.pool import Pool, experience_of
-from surefoot.policy_loader import PolicyName, load_policy
+from surefoot.policy_loader import PolicyName, load_policy, names_a_policy
 from surefoot.settle.ending import EndWhenSettled
 from surefoot.settle.fit import SUFFIX, Fit
 from surefoot.text.formats import left_open
@@ -98,7 +98,7 @@ class Steering:
             raise SurefootError(f"There is no preset {preset!r}: choose from {', '.join(PRESETS)}.")
         if file and not chosen.calibrated:
             raise SurefootError(f"The preset {preset} has no use for a policy file: leave out one of them.")
-        if policy is not None and not file:
+        if not (policy is None or file or isinstance(policy, os.PathLike)):
             if tau is not None or max_loss is not None or chosen.max_loss:
                 raise SurefootError(
                     "A policy of your own has its own thresholds: leave out tau, max_loss and their presets."
@@ -174,8 +174,9 @@ class Steering:
 
 def policy_file(policy: PolicyName | None) -> Path | None:
     """The file, if it is one that is named, and no Policy."""
-    named = isinstance(policy, os.PathLike) or (isinstance(policy, str) and policy.endswith(SUFFIX))
-    return Path(str(policy)) if named else None
+    if isinstance(policy, os.PathLike):
+        return Path(policy)
+    return Path(policy) if isinstance(policy, str) and policy.endswith(SUFFIX) and not names_a_policy(policy) else None
 
 
 def granted(own: Steering | None, wished: Steering | None) -> Steering | None:

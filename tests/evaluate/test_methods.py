@@ -1,5 +1,6 @@
 """Each method, through the loop and a scripted server."""
 
+import json
 import math
 from functools import partial
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import RECHECK, SOLUTION, UNSTATED, controller, text_of, tokens
+from parts import RECHECK, RESTATED, SOLUTION, UNSTATED, controller, text_of, tokens
 from scripted import KINDS, Scripted
 from toy import ANSWER, CHECKING, MOVED_ON, Toy, first, problems, run
 
@@ -15,8 +16,9 @@ from surefoot import Request, Steer, SurefootError, Thought, asolve
 from surefoot.control import rivals
 from surefoot.control.probes import Probe, trial_answer
 from surefoot.control.protocols import Estimate
-from surefoot.evaluate.methods import SIGNALS, Method, choose
+from surefoot.evaluate.methods import MOVE_ON, SIGNALS, Method, choose
 from surefoot.records.runs import Folder
+from surefoot.report import traces
 from surefoot.report.summary import Summary
 from surefoot.text.formats import HARMONY, TAGS
 
@@ -133,7 +135,8 @@ async def test_nowait_bans_whole_keywords_only_and_does_not_fork(kind, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "lacks"), [("ollama", "nowait", "ban tokens"), ("vllm", "deer", "log-prob")]
+    ("kind", "method", "lacks"),
+    [("ollama", "nowait", "ban tokens"), *(("vllm", each, "log-prob") for each in ("deer", "deer-late", "skip-sure"))],
 )
 async def test_a_method_that_the_engine_cannot_run_is_refused_at_the_start(kind, method, lacks, tmp_path):
     async with Scripted(kind, Toy()) as server:
@@ -210,7 +213,7 @@ def test_a_method_has_one_name_however_it_is_spelled():
     names = [method.name for method in choose(["paper", "paper:tau=.80"], ["tau", "signals"], None)]
     assert names[:3] == ["base", "paper", "paper:tau=0.5"] and len(names) == len(set(names)) == 11
     assert "full-suppress:signal=weak:cooldown=0" in names
-    assert choose(["paper"], [], 0.9)[1].describe(100, "")["tau"] == 0.9
+    assert choose(["paper"], [], 0.9)[1].describe(100, "", "")["tau"] == 0.9
 
 
 @pytest.mark.parametrize(
@@ -223,9 +226,53 @@ def test_a_bad_method_is_refused(spelled):
 
 async def test_always_end_goes_where_experience_would_not(tmp_path):
     async with Scripted("vllm", Toy()) as server:
-        got = await first(server, tmp_path, "always-end,default:tau=1,default:risk=0.01,default:risk=0.3,eager")
+        got = await first(server, tmp_path, "always-end,default:tau=1,default:max-loss=0.05,eager")
     ended = {name for name, rollout in got.items() if rollout.injected}
-    assert ended == {"always-end", "default:risk=0.3", "eager"} and len({got[name].text for name in ended}) == 1
+    assert ended == {"always-end", "default:max_loss=0.05", "eager"} and len({got[name].text for name in ended}) == 1
+
+
+def test_a_risk_is_pointed_to_max_loss():
+    with pytest.raises(SurefootError, match="max_loss, and no 'risk'"):
+        Method.parse("default:risk=0.1")
+
+
+async def test_late_deer_asks_thirty_times_needs_more_confidence_and_keeps_to_its_budget(tmp_path):
+    async with Scripted("vllm", Toy("Wait, is it 19? " * 40)) as server:
+        server.logprob = lambda prompt, token: math.log(0.995 if "sure" in prompt else 0.98)
+        got = await first(server, tmp_path, "deer,deer-late,deer-late:tokens=120")
+        sure = await first(server, tmp_path, "deer-late", "Are you sure?", out=tmp_path / "sure")
+    assert (len(got["deer-late"].probes), got["deer-late"].text) == (30, got["base"].text)
+    assert "Wait" not in got["deer"].text + sure["deer-late"].text
+    assert len(tokens(got["deer-late:tokens=120"].text.partition(TAGS.ending)[0])) == 120
+    limits = [Method.parse("deer-late").policy(None, cap, 0, None).limit for cap in (1000, 32768)]
+    assert limits == [900, 8000]
+
+
+@pytest.mark.parametrize(("chance", "skips"), [(0.995, True), (0.98, False)])
+async def test_skip_sure_moves_on_only_where_the_pool_and_the_model_agree(chance, skips, tmp_path):
+    def model(prompt):
+        return "19}" if prompt.endswith(rivals.STEP_PROBE) else toy(prompt)
+
+    toy = Toy()
+    async with Scripted("vllm", model) as server:
+        server.logprob = lambda prompt, token: math.log(chance)
+        got = await first(server, tmp_path, "skip-sure,skip-sure:tau=1")
+    base, skipping = got["base"].text, got["skip-sure"]
+    assert skipping.text == (f"{base[: base.index(RECHECK)]}{RECHECK} {MOVE_ON}{MOVED_ON}{END}" if skips else base)
+    assert skipping.probes[0][:2] == (base.index(RECHECK) + len(RECHECK), "19")
+    assert "cooldown" not in {mark.action for mark in skipping.marks}
+    assert (got["skip-sure:tau=1.0"].text, got["skip-sure:tau=1.0"].probes) == (base, [])
+    assert Folder(tmp_path / "out").manifest().methods["skip-sure"]["pool"]
+
+
+async def test_a_report_takes_an_ending_elsewhere_for_no_recheck(tmp_path):
+    async with Scripted("vllm", Toy(RESTATED.removeprefix(SOLUTION))) as server:
+        rollout = (await first(server, tmp_path, "default"))["default"]
+    summary = Summary.of(tmp_path / "out")
+    assert (summary.methods["default"].rechecks, summary.methods["default"].interventions) == (0, 1)
+    spans = json.loads(traces.samples(summary)[0][0])["rollouts"]["default"]["spans"]
+    assert [kind for kind, _ in spans] == ["text", "probe", "mark", "injected", "text"]
+    assert spans[0][1] == rollout.text[: rollout.injected[0][0]] and spans[2][1]["recheck"] is None
 
 
 async def test_the_defaults_probes_are_recorded_and_can_be_turned_off(tmp_path, monkeypatch):

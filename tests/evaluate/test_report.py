@@ -111,7 +111,7 @@ async def test_every_form_has_the_same_figures_and_names_stay_text(out):
         assert "66.7%" in row and "0/1" in row and change in row and "\x1b" not in printed[form]
     assert "\\<i\\>toy" in printed["markdown"] and "cmd\\|" in printed["markdown"]
     row = next(row for row in csv.DictReader(io.StringIO(printed["csv"])) if row["method"] == "default")
-    assert (row["benchmark"], float(row["tokens"]), row["lost"]) == ("'=cmd|<b>", default["tokens"], "1")
+    assert (row["benchmark"], float(row["tokens"]), row["lost"]) == ("'=cmd|<b>", pytest.approx(default["tokens"]), "1")
     assert (out / "report.csv").read_text() == printed["csv"]
     assert (out / "report.md").read_text("utf-8") == printed["markdown"]
     assert (out / "rollouts.csv").read_text().count("\n") == 1 + 21

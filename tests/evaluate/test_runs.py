@@ -350,7 +350,7 @@ async def test_a_stored_run_of_version_1_opens_and_goes_on(tmp_path):
 
 
 async def test_a_models_table_in_the_settings_file_is_what_is_measured(tmp_path):
-    (tmp_path / "own.toml").write_text('risk = 0.2\n[models.toy]\npreset = "paper"\ntau = 0.7\n')
+    (tmp_path / "own.toml").write_text('max-loss = 0.03\n[models.toy]\npreset = "paper"\ntau = 0.7\n')
     async with Scripted("vllm", Toy()) as server:
         words = ("eval", "--benchmark", problems(tmp_path), "--engine", server.url, "--out", "out", "--json")
         code, _, err = await surefoot(*words, "--config", "own.toml", cwd=tmp_path)

@@ -9,14 +9,14 @@ from functools import partial
 
 import pytest
 from outside import FIXTURES, LEDGER, RELEASED, beside, has_upgrade_step, lacks
-from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, THOUGHT, tokens, units
+from parts import OUTPUT, QUESTION, RECHECK, SOLUTION, THOUGHT, policy_without, tokens, units
 from scripted import CHATML, Scripted
 
 import surefoot
 
 NAMES = """Candidate Controller Decision Engine EngineError Event Failure Ledger Neighbour Outcome Pool Question Reply
     Sampling Steer SurefootError Text TrialAnswer Unit asolve connect replay solve"""
-STEERING = {"preset": "default", "tau": None, "risk": None, "pool": None, "detector": None}
+STEERING = {"preset": "default", "tau": None, "max_loss": None, "pool": None, "detector": None, "policy": None}
 REQUEST = {"messages": None, "tools": False, "schema": None, "effort": None}
 DEFAULTS = {
     "asolve": STEERING | {"engine": None, "model": None, "api_key": None, "compare": False, "on_event": None},
@@ -112,7 +112,7 @@ def test_the_other_outcomes():
 
 def test_solve_and_its_reply():
     events, sampling = [], surefoot.Sampling(max_tokens=500, temperature=0.5, top_p=0.9, top_k=7, seed=3)
-    with beside(Scripted("vllm", [OUTPUT, "19} and", "She has 19.", " Yes.\n</think>\n\n19"], key="open")) as server:
+    with beside(Scripted("vllm", [OUTPUT, "19}", "She has 19.", " Yes.\n</think>\n\n19"], key="open")) as server:
         reply = surefoot.solve(
             [{"role": "user", "content": QUESTION}],
             **{"engine": server.url, "model": "toy", "api_key": "open", "sampling": sampling},
@@ -213,13 +213,22 @@ from surefoot.plugins.vllm import Surefoot
 
 config = Space(speculative_config=None, model_config=Space(skip_tokenizer_init=False))
 Surefoot(config, "cpu", False)
-for name in ("PRESET", "TAU", "RISK", "POOL", "DETECTOR"):
+for name in ("PRESET", "TAU", "MAX_LOSS", "POOL", "DETECTOR", "POLICY", "RISK"):
     os.environ[f"SUREFOOT_{name}"] = "77"
     try:
         Surefoot(config, "cpu", False)
     except Exception as error:
         found["errors"][name] = str(error)
     del os.environ[f"SUREFOOT_{name}"]
+prompt = tokenizer.encode(sys.argv[1])
+own = sys.modules["surefoot.plugins.transformers"].Surefoot(tokenizer, policy=sys.argv[3])
+os.environ["SUREFOOT_POLICY"] = sys.argv[3]
+params = Space(extra_args=None, stop=None, max_tokens=None)
+drivers = [Surefoot(config, "cpu", False)._driver(params, prompt)]
+drivers.append(type(drivers[0])(own._steering, own._vocabulary, prompt))
+for driver in drivers:
+    driver.next(tokenizer.encode(sys.argv[2]))
+found["reasons"] = [driver.decisions[0].reason for driver in drivers]
 for wish in ("paper", "off", "nonsense"):
     try:
         Surefoot.validate_params(Space(extra_args={"surefoot": wish}))
@@ -229,12 +238,15 @@ print(json.dumps(found))
 """
 
 
-def test_the_plugins_paths_arguments_and_variables():
+def test_the_plugins_paths_arguments_and_variables(tmp_path):
     code = (RELEASED / "transformers.py.txt").read_text("utf-8")
-    ran = subprocess.run([sys.executable, "-c", PLUGINS], input=code, capture_output=True, text=True, timeout=120)
+    command = [sys.executable, "-c", PLUGINS, QUESTION, OUTPUT, policy_without("short", tmp_path / "own.policy")]
+    ran = subprocess.run(command, input=code, capture_output=True, text=True, timeout=120)
     assert ran.returncode == 0, ran.stderr
     found = json.loads(ran.stdout.splitlines()[-1])
     assert found["is_one"] and found["applied"] == []
     assert found["defaults"].items() >= (STEERING | {"tools": None}).items()
+    assert found["reasons"] == ["the policy was not fitted to such requests"] * 2
+    assert "use SUREFOOT_MAX_LOSS" in found["errors"].pop("RISK")
     assert "nonsense" in found["errors"].pop("nonsense")
     assert {name: "77" in said for name, said in found["errors"].items()} == {name.upper(): True for name in STEERING}

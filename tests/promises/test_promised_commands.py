@@ -13,7 +13,7 @@ from outside import FIXTURES, LEDGER, RELEASED, beside, cli, has_upgrade_step, j
 from parts import OUTPUT, QUESTION, THOUGHT
 from scripted import Scripted
 
-STEERING = "preset tau risk pool detector"
+STEERING = "preset tau max-loss policy pool detector"
 SAMPLING = "max-tokens temperature top-p top-k seed"
 COLLECTING = f"engine model data concurrency {SAMPLING}"
 JUDGING = "judge-extra price max-cost per-minute reply-tokens window skip-steps"
@@ -58,9 +58,9 @@ VALUES = {
     **dict.fromkeys(
         ("model", "judge-model", "host", "allow-host", "pool", "detector", "data", "record", "learn"), "own"
     ),
-    **dict.fromkeys(("tau", "risk", "temperature", "top-p", "control", "timeout", "drain", "max-body"), 0.25),
+    **dict.fromkeys(("tau", "max-loss", "temperature", "top-p", "control", "timeout", "drain", "max-body"), 0.25),
     **dict.fromkeys(("max-tokens", "top-k", "seed", "port", "workers", "concurrency"), 7),
-    **{"preset": "paper", "shadow": True, "open": True},
+    **{"preset": "paper", "policy": "own.policy", "shadow": True, "open": True},
 }
 
 
@@ -120,7 +120,14 @@ def test_a_released_command_line_parses(line, parse, tmp_path):
         (tmp_path / name).touch()
     if "--export" not in line:
         (tmp_path / "sheet.csv").touch()
-    assert parse(*shlex.split(line)[1:])
+    if "--risk" in line:
+        assert "use --max-loss" in cli(*shlex.split(line)[1:]).err
+    else:
+        assert parse(*shlex.split(line)[1:])
+
+
+def test_the_risk_that_is_gone_has_its_upgrade_step():
+    assert has_upgrade_step("`--risk`", "`--max-loss`")
 
 
 def test_the_released_file_of_models_is_read_once_it_is_named(parse):
@@ -219,8 +226,8 @@ def test_the_keys_of_a_pool(corpus, tmp_path):
     assert lacks(arrays, f"{units} onset before after phrases tail marks marked familiarity") == []
 
     info = cli("pool", "info", tmp_path / "own.pool", "--json").json
-    assert lacks(info, "units necessary problems window has_text models labellers credit warnings default_risk") == []
-    assert not_shares(info["auc"], "regression vote") + lacks(info["risks"], "careful balanced eager") == []
+    assert lacks(info, "units necessary problems window has_text models labellers credit warnings") == []
+    assert not_shares(info["auc"], "regression vote") == []
     found = cli("pool", "search", tmp_path / "own.pool", "Let me double-check that.", "--json").json
     assert lacks(found, "vote") + lacks(found["neighbours"][0], "id label score text") == []
 

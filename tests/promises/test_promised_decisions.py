@@ -82,8 +82,8 @@ def assert_as_before(name, found):
     assert {key: (each, found.get(key)) for key, each in expected.items() if found.get(key) != close[key]} == {}
 
 
-def rounded(chance):
-    return chance and round(chance, 4)
+def rounded(chance, digits=4):
+    return chance and round(chance, digits)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -115,7 +115,7 @@ def test_the_decisions_of_the_command_with_recorded_probes(preset, tmp_path):
     for row in cli("replay", written(tmp_path / "traces.jsonl", rows), "--preset", preset, "--json").rows:
         found[row["id"]] = [
             [each["start"], each["end"], each["action"], rounded(each["p_unnecessary"])]
-            + ([round(each["trial"]["confidence"], 3)] if each.get("trial") else [])
+            + ([rounded(each["trial"]["confidence"], 3)] if each.get("trial") else [])
             for each in row["rechecks"]
         ]
     assert_as_before(f"probed-{preset}", found)

@@ -18,9 +18,9 @@ PROBLEMS = {
 }
 AGAIN = "\n\nLet me verify that again. 24 - 5 = 19. It holds. Yes. Good. So the answer is 19.\n\nWait, 19 + 5 = 24. "
 OTHERS = (
-    *("nowait", "random", "careful", "balanced", "eager", "default:probes=0", "default:risk=0.2"),
+    *("nowait", "random", "careful", "balanced", "eager", "default:probes=0", "default:max_loss=0.05"),
     *("paper:tau=0.9:cooldown=0", "full-suppress:signal=onward", "deer:threshold=0.9:share=0.6"),
-    *("dynasor:window=3:every=64", "budget:tokens=50"),
+    *("dynasor:window=3:every=64", "budget:tokens=50", "deer-late", "skip-sure"),
 )
 
 
@@ -69,7 +69,7 @@ def test_the_other_methods_parameters_and_experiments_run(run):
         ("weak", 3),
         ("onward", 3),
     }
-    for given in ({"threshold": 0.9, "share": 0.6}, {"window": 3, "every": 64}, {"tokens": 50}, {"risk": 0.2}):
+    for given in ({"threshold": 0.9, "share": 0.6}, {"window": 3, "every": 64}, {"tokens": 50}, {"max_loss": 0.05}):
         assert any(given.items() <= each.items() for each in described), given
 
 
@@ -91,7 +91,8 @@ def test_the_files_of_a_run(run):
     manifest = json_in(run.out / "run.json")
     assert (manifest["format"], manifest["version"]) == ("surefoot.run", 1)
     assert manifest["settings"]["model"] == "toy" and manifest["settings"]["max_tokens"] == 640
-    assert manifest["methods"]["default"]["pool"] and manifest["benchmarks"]["toy"]["digest"]
+    assert manifest["methods"]["default"]["pool"] and manifest["methods"]["default"]["policy"]
+    assert manifest["benchmarks"]["toy"]["digest"]
     fields = "benchmark id sample method text verdict given finish seconds warnings retries left_out marks probes"
     for rollout in run.rollouts:
         assert lacks(rollout, f"{fields} injected") + lacks(rollout["tokens"], LEDGER) == []

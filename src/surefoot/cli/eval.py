@@ -40,9 +40,9 @@ _SETS = ", ".join(benchmarks.NAMED)
     "named",
     multiple=True,
     metavar="NAME,...",
-    help="A preset, base, always-end, full-suppress, ftm, ftm-selective, deer, deer-qwen3, dynasor, nowait, budget or "
-    "random. Parameters follow colons: paper:tau=0.9. module:Name is a policy of your own. Without it, the "
-    "preset. base is always run.",
+    help="A preset, base, always-end, full-suppress, ftm, ftm-selective, deer, deer-qwen3, deer-late, dynasor, "
+    "skip-sure, nowait, budget or random. Parameters follow colons: paper:tau=0.9. module:Name is a policy of your "
+    "own. Without it, the preset. base is always run.",
 )
 @click.option(
     "--experiment", multiple=True, metavar="tau|signals", help="The methods of the paper's Figure 5, or 6 and 7."
@@ -87,7 +87,7 @@ def command(ctx: click.Context, /, out: Path, as_json: bool, overwrite: bool, **
     plan = EvalSettings(
         out=out,
         sampling=Sampling(**cap, **{name: given[name] for name in ("temperature", "top_p", "top_k", "seed")}),
-        methods=methods.choose(named, experiments, given["tau"], given["max_loss"]),
+        methods=methods.choose(named, experiments, given["tau"], given["max_loss"], fit),
         benchmarks=benchmarks.load(
             given["sets"], data, given["limit"], given["samples"], notify, given["task"], bool(given["grader"])
         ),

@@ -11,14 +11,16 @@ import click
 from surefoot.cli.shared import options
 from surefoot.cli.shared.decisions import as_fields, mark, mark_action
 from surefoot.cli.shared.terminal import Complaints, notify, show
-from surefoot.control.events import Candidate, Decision, Event, Text
+from surefoot.control.events import Candidate, Decision, Event, Text, TrialAnswer
+from surefoot.control.probes import Probe
 from surefoot.errors import SurefootError
-from surefoot.presets import DATA, Steering
+from surefoot.presets import DATA, Steering, policy_file
 from surefoot.records.served import located
 from surefoot.records.traces import Trace, read_traces
 from surefoot.run.replay import Scene, recorded_answers, scene_of, simulate
 
 Fields = dict[str, Any]
+Probes = list[tuple[int, TrialAnswer]]
 _INDENT = " " * 7
 
 
@@ -61,20 +63,21 @@ def command(
             raise SurefootError(
                 "--explain is about single decisions: give it with --json, or with --preset or --policy."
             )
-        names = options.split(named) + ([settings["policy"]] if settings["policy"] else [])
+        own = None if policy_file(settings["policy"]) else settings["policy"]
+        names = [*options.split(named), *filter(None, [own])]
         names += [settings["preset"]] * ("preset" in typed or not names)
         _compare(scenes, names, settings, cap, skip, summary or not as_json, as_json, explain)
         ctx.exit(skip.finish())
     steering = Steering.of(**settings)
     for trace, happened, scene in scenes:
         if trace.record and not (again or typed):
-            row = _row(trace, scene.start, trace.record.get("preset"), happened, simulated=False)
+            row = _row(trace, scene.start, trace.record.get("preset"), happened)
             if not as_json:
                 totals += _show_record(row, explain)
         else:
-            events = simulate(scene.output, scene.opened, steering.parts(scene.request), recorded_answers(scene.probes))
+            events, probes = _simulate(scene, steering)
             rechecks = [as_fields(event, explain) for event in events if isinstance(event, Decision)]
-            row = _row(trace, scene.start, steering.preset.name, rechecks, simulated=True)
+            row = _row(trace, scene.start, steering.preset.name, rechecks, probes)
             if not as_json:
                 totals += _show_simulation(trace, events, explain)
         if as_json:
@@ -91,6 +94,18 @@ def _scenes(file: Path, question: str | None, skip: Complaints) -> Iterator[tupl
             skip(error)
         else:
             yield trace, happened, scene_of(trace, happened, question)
+
+
+def _simulate(scene: Scene, steering: Steering) -> tuple[list[Event], Probes]:
+    """Not every probe leads to a decision, so they are noted as they are made."""
+    recorded, probes = recorded_answers(scene.probes), Probes()
+
+    def answer(probe: Probe) -> TrialAnswer | None:
+        if trial := recorded(probe) if recorded else None:
+            probes.append((probe.at or 0, trial))
+        return trial
+
+    return simulate(scene.output, scene.opened, steering.parts(scene.request), answer), probes
 
 
 def _compare(
@@ -112,10 +127,10 @@ def _compare(
 
     if cap < 1:
         raise SurefootError(f"max_tokens must be at least 1, not {cap}.")
-    tau, max_loss = settings["tau"], settings["max_loss"]
+    tau, max_loss, fit = settings["tau"], settings["max_loss"], policy_file(settings["policy"])
     names = list(dict.fromkeys(Method.parse(name, tau, max_loss).name for name in names))
-    methods = [method for method in choose(names, (), tau, max_loss) if method.name in names]
-    simulator = Simulator(methods, Steering.of(pool=settings["pool"], detector=settings["detector"]), cap)
+    methods = [method for method in choose(names, (), tau, max_loss, fit) if method.name in names]
+    simulator = Simulator(methods, cap, settings["pool"], settings["detector"], fit)
     if summary:
         estimates = Estimates(simulator)
         for trace, _, scene in scenes:
@@ -137,13 +152,17 @@ def _compare(
         for method in methods:
             played = simulator.play(method, scene, playback, whole=True)
             rechecks = [as_fields(decision, explain) for decision in played.decisions]
-            probes = [{"at": at - scene.start, **trial.as_fields()} for at, trial in played.probes]
-            click.echo(json.dumps(_row(trace, scene.start, method.name, rechecks, simulated=True) | {"probes": probes}))
+            click.echo(json.dumps(_row(trace, scene.start, method.name, rechecks, played.probes)))
 
 
-def _row(trace: Trace, start: int, preset: object, rechecks: list[Fields], simulated: bool) -> Fields:
+def _row(trace: Trace, start: int, preset: object, rechecks: list[Fields], made: Probes | None = None) -> Fields:
+    """`made` are the probes of a simulation. A record has its own in its decisions."""
+    simulated = made is not None
     ends = (each["end"] - start for each in rechecks if each["action"] == "end" and (simulated or _applied(each)))
-    probes = [{"at": each["end"] - start, **each["trial"]} for each in rechecks if "trial" in each]
+    if made is None:
+        probes = [{"at": each["end"] - start, **each["trial"]} for each in rechecks if "trial" in each]
+    else:
+        probes = [{"at": at - start, **trial.as_fields()} for at, trial in made]
     row = {"id": trace.id, "preset": preset, "simulated": simulated, "ended_at": next(ends, None)}
     return row | {"probes": probes, "rechecks": rechecks}
 
@@ -181,9 +200,11 @@ def _show_simulation(trace: Trace, events: list[Event], explain: bool) -> Counte
         elif isinstance(event, Decision) and event.action == "end":
             ended_at = length
     marked = [event for event in events if isinstance(event, Candidate | Decision)]
+    shown = None
     for event in sorted(marked, key=lambda event: event.start):  # an answer may be recognised some sentences later
         dropped = isinstance(event, Decision) and event.action == "after_end"
-        _show_sentence(event.start, event.sentence, dim=dropped)
+        if event.start != shown:
+            _show_sentence(shown := event.start, event.sentence, dim=dropped)
         if isinstance(event, Candidate):
             show(f"{_INDENT}  [candidate answer]", fg="blue")
         elif explain or not dropped:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any
@@ -57,17 +58,7 @@ class EvalSettings:
 
 async def evaluate(plan: EvalSettings, progress: Progress) -> int:
     """Returns how many rollouts failed."""
-    steerings = {
-        each.files: Steering.of(
-            each.files,
-            None,
-            plan.pool,
-            plan.detector,
-            each.parameters.get("max_loss"),
-            plan.fit if each.files != "paper" else None,
-        )
-        for each in plan.methods
-    }
+    steerings = {each.name: each.steering(plan.pool, plan.detector, plan.fit) for each in plan.methods}
     async with AsyncExitStack() as stack:
         grader = stack.enter_context(Grader(_GRADERS, run_code=plan.run_code, own=plan.grader))
         problems = [problem for each in plan.benchmarks for problem in each.problems]
@@ -89,7 +80,7 @@ async def evaluate(plan: EvalSettings, progress: Progress) -> int:
         for method in plan.methods:
             if method.kind == "nowait":
                 setup = replace(setup, banned=await nowait_tokens(engines[0]))
-            elif method.kind.startswith("deer"):
+            elif method.needs_logprobs:
                 await replicas.require_logprobs(engines[0], method.kind)
         if with_tools := next((problem for problem in problems if problem.tools), None):
             await replicas.require_tools(engines[0], setup.messages(with_tools), with_tools.tools)
@@ -152,9 +143,13 @@ def _notes(plan: EvalSettings) -> list[str]:
         given = method.parameters
         if given.get("max_loss", MAX_LOSS) != MAX_LOSS and "max_loss=" not in method.name:
             notes.append(f"`{method.name}` ran at a max_loss of {given['max_loss']:g}.")
-        if method.preset and "tau=" not in method.name and given["tau"] != method.preset.tau:
-            own = f", not at its own {method.preset.tau:g}" if method.preset.tau else ""
-            notes.append(f"`{method.name}` ran at τ = {given['tau']:g}{own}.")
+        if plan.fit and method.fitted:
+            notes.append(f"`{method.name}` went by the policy file {plan.fit.name}.")
+        if "tau" in given and "tau=" not in method.name:
+            usual = Method.parse(method.kind).parameters["tau"]
+            own = f", not at its own {usual:g}" if usual else ""
+            if given["tau"] != usual:
+                notes.append(f"`{method.name}` ran at τ = {given['tau']:g}{own}.")
     if kinds & {"ftm", "ftm-selective"}:
         notes.append("`ftm` has surefoot's detector, and a question to the model, in place of its two trained models.")
     return notes + ([] if plan.detector else seen_notes(plan.benchmarks))
@@ -186,11 +181,12 @@ class _Evaluation:
         return failed
 
     def _samples(self, job: Job) -> dict[str, Sample]:
-        """For each preset's files."""
+        """For each of its methods."""
+        without = lru_cache(lambda pool, refit: self._holdouts[pool].without(job.problem.problem, refit))
         samples = {}
-        for name, steering in self._steerings.items():
-            refit = steering.preset.estimator is not Vote
-            pool, left_out = self._holdouts[steering.pool].without(job.problem.problem, refit)
+        for name in job.methods:
+            steering = self._steerings[name]
+            pool, left_out = without(steering.pool, steering.preset.estimator is not Vote)
             samples[name] = Sample(
                 job.problem, job.sample, replace(steering, pool=pool).ready(), left_out, len(job.failed_on)
             )
@@ -215,7 +211,7 @@ class _Evaluation:
 
         async def one(method: Method) -> None:
             try:
-                self._store.add(await roll_out(self._setup, samples[method.files], method, cache))
+                self._store.add(await roll_out(self._setup, samples[method.name], method, cache))
             except EngineError as error:
                 faults.append(error)
             else:

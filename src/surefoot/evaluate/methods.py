@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from surefoot.control import rivals
@@ -103,6 +104,20 @@ class Method:
         return self.preset.name if self.preset else DEFAULT if self.kind in (OWN, "skip-sure") else "paper"
 
     @property
+    def fitted(self) -> bool:
+        """Whether it goes by a policy file. No other method uses the file's detector."""
+        return bool(self.preset and self.preset.calibrated)
+
+    def steering(self, pool: str | None, detector: str | None, fit: Path | None) -> Steering:
+        """Its files, loaded. A max_loss that the policy can't bound is refused."""
+        max_loss = self.parameters.get("max_loss")
+        return Steering.of(self.files, None, pool, detector, max_loss, fit if self.fitted else None)
+
+    @property
+    def needs_logprobs(self) -> bool:
+        return self.kind.startswith("deer") or self.kind == "skip-sure"
+
+    @property
     def needs_rate(self) -> bool:
         return self.kind == "random" and self.parameters["rate"] is None
 
@@ -113,8 +128,10 @@ class Method:
             described["signal_text"] = SIGNALS[described["signal"]]
         if self.preset:
             described |= {"preset": self.preset.name, "pool": pool, "signal": described.get("signal")}
-        if self.preset and self.preset.calibrated:
+        if self.fitted:
             described["policy"] = fit
+        if self.kind == "skip-sure":
+            described |= {"signal_text": MOVE_ON, "pool": pool}
         if self.kind == OWN:
             described |= {"source": source_digest(self.name), "pool": pool}
         if self.kind == "budget":
@@ -160,7 +177,11 @@ class Method:
 
 
 def choose(
-    spelled: Iterable[str], experiments: Iterable[str], tau: float | None, max_loss: float | None = None
+    spelled: Iterable[str],
+    experiments: Iterable[str],
+    tau: float | None,
+    max_loss: float | None = None,
+    fit: Path | None = None,
 ) -> list[Method]:
     """What was named, after `base`, with which everything is compared."""
     if tau is not None:
@@ -174,6 +195,8 @@ def choose(
     methods = [Method.parse(name, tau, max_loss) for name in names]
     if max_loss and not any("max_loss" in method.parameters for method in methods):
         raise SurefootError("None of these methods takes a max_loss: add default.")
+    if fit and not any(method.fitted for method in methods):
+        raise SurefootError("None of these methods goes by a policy file: add default.")
     if any(method.needs_rate for method in methods):
         methods.append(Method.parse("paper", tau))
     return list({method.name: method for method in methods}.values())

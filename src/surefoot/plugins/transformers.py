@@ -1,5 +1,6 @@
 """For `model.generate(..., logits_processor=[Surefoot(tokenizer)])`. See docs/plugins.md."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ __all__ = ["Surefoot"]
 class Surefoot(LogitsProcessor):  # type: ignore[misc]
     """Steers every row of a batch on its own. It may be used again, for one call of `generate` at a time.
 
-    tools: whether the prompts offer tools, so that a thought is never ended. By default each prompt is searched.
+    policy: a policy file from `surefoot learn`, in place of the shipped one.
+    tools: whether the prompts offer tools. By default each prompt is searched.
     """
 
     supports_continuous_batching = False
@@ -33,9 +35,10 @@ class Surefoot(LogitsProcessor):  # type: ignore[misc]
         max_loss: float | None = None,
         pool: Pool | FilePath | None = None,
         detector: FilePath | None = None,
+        policy: FilePath | None = None,
         tools: bool | None = None,
     ) -> None:
-        self._steering = Steering.of(preset, tau, pool, detector, max_loss)
+        self._steering = Steering.of(preset, tau, pool, detector, max_loss, None if policy is None else Path(policy))
         self._vocabulary, self._tools = Vocabulary(tokenizer), tools
         self._last: Any = None
         self._start = 0

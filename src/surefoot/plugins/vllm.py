@@ -7,9 +7,10 @@ import logging
 import os
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, risk_is_gone
 from surefoot.plugins.token_driver import TokenDriver
 from surefoot.plugins.vllm_runners import Rows, Slots
 from surefoot.plugins.vocabulary import Vocabulary
@@ -47,6 +48,8 @@ class Surefoot(*_bases()):  # type: ignore[misc]
             raise ValueError("surefoot's plugin needs the tokenizer: leave out --skip-tokenizer-init.")
         if is_pin_memory is None and not hasattr(device_or_states, "all_token_ids"):
             raise ValueError(f"{_SUPPORTED}, and this runner is neither.")
+        if _setting("risk"):
+            raise risk_is_gone("SUREFOOT_RISK", "SUREFOOT_MAX_LOSS")
         given: dict[str, Any] = {name: _setting(name) for name in ("preset", "tau", "max_loss", "pool", "detector")}
         for name in ("tau", "max_loss"):
             try:
@@ -54,7 +57,7 @@ class Surefoot(*_bases()):  # type: ignore[misc]
             except ValueError as error:
                 raise SurefootError(f"SUREFOOT_{name.upper()} must be a number, not {given[name]!r}.") from error
         self._preset = given["preset"] or DEFAULT
-        self._steerings = every_preset(**given)
+        self._steerings = every_preset(**given, policy=Path(file) if (file := _setting("policy")) else None)
         self._vocabulary = Vocabulary(_tokenizer(vllm_config.model_config))
         self._rows = Rows(self._driver)
         self._slots = Slots(self._driver, device_or_states)

@@ -133,7 +133,7 @@ def replay(
     schema: Mapping[str, Any] | None = None,
     effort: str | None = None,
 ) -> list[Decision]:
-    """The decision on each onset in a recorded trace, with or without its markers. Offsets index `text`."""
+    """The decision on each onset in a trace, with or without markers, and any ending. Offsets index `text`."""
     request = Request.of(messages, tools=tools, schema=schema, effort=effort)
     events = shadow_events(text, Steering.of(preset, tau, pool, detector, max_loss, policy), request)
     return [event for event in events if isinstance(event, Decision)]

@@ -17,7 +17,7 @@ from surefoot.simulate.playback import Playback, Played
 PROBE_COST = 60
 """Characters, which are about 20 tokens."""
 _FEW_CHANGED = 10  # problems
-_ONLY_PROBES = ("deer", "deer-qwen3", "dynasor")
+_ONLY_PROBES = ("deer", "deer-qwen3", "deer-late", "dynasor")
 Group = tuple[str, str]
 """What the thoughts are grouped by, and the name that they share."""
 ALL: Group = ("all", "")

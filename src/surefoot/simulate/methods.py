@@ -1,12 +1,12 @@
 """Play a recorded trace to each of eval's methods."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from pathlib import Path
 
 from surefoot.control.policy import Observe
 from surefoot.control.protocols import Estimator
 from surefoot.evaluate.methods import OWN, Method
-from surefoot.presets import DEFAULT, PRESETS, Steering
+from surefoot.presets import DEFAULT, PRESETS
 from surefoot.run.replay import Scene, recorded_answers
 from surefoot.simulate.playback import Playback, Played
 
@@ -25,22 +25,25 @@ def why_not(method: Method) -> str | None:
 
 
 class Simulator:
-    def __init__(self, methods: Sequence[Method], files: Steering, cap: int) -> None:
-        self.methods, self._files, self._cap = methods, files, cap
+    def __init__(
+        self, methods: Sequence[Method], cap: int, pool: str | None, detector: str | None, fit: Path | None
+    ) -> None:
+        self.methods, self._cap = methods, cap
+        self._files = {method.name: method.steering(pool, detector, fit) for method in methods}
+        self._first = self._files[methods[0].name]
         kinds = {method.name: (method.preset or PRESETS[DEFAULT]).estimator for method in methods}
-        made: dict[type, Estimator] = {kind: kind(files.pool) for kind in set(kinds.values())}
+        made: dict[type, Estimator] = {kind: kind(self._first.pool) for kind in set(kinds.values())}
         self._estimators = {name: made[kind] for name, kind in kinds.items()}
-        for method in methods:
-            if method.preset:
-                loss = method.parameters.get("max_loss") or method.preset.max_loss or files.max_loss
-                replace(files, preset=method.preset, max_loss=loss).checked()
 
     def read(self, scene: Scene) -> Playback:
-        return Playback(scene.output, scene.opened, scene.request, self._files.detector)
+        return Playback(scene.output, scene.opened, scene.request, self._first.detector)
 
     def play(self, method: Method, scene: Scene, playback: Playback, whole: bool = False) -> Played:
+        files = self._files[method.name]
+        if files.detector is not self._first.detector:  # a policy file has brought its own
+            playback = Playback(scene.output, scene.opened, scene.request, files.detector)
         idle = method.needs_rate or method.kind in _CANNOT
-        policy = Observe() if idle else method.policy(self._files, self._cap, 0, _same)
+        policy = Observe() if idle else method.policy(files, self._cap, 0, _same)
         stride = None if method.kind == OWN else min(STRIDE, 4 * method.parameters.get("every", STRIDE))
         return playback.play(policy, self._estimators[method.name], recorded_answers(scene.probes), stride, whole)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from surefoot.cli.shared.terminal import show
+from surefoot.control.decider import NO_RECHECK
 from surefoot.control.events import Decision
 
 _COLOURS = {"keep": "green", "suppress": "yellow", "end": "magenta"}
@@ -15,9 +16,9 @@ def mark_action(action: str, reason: str) -> None:
 
 def mark(decision: Decision, explain: bool) -> None:
     mark_action(decision.action, decision.reason)
-    if explain:
-        if decision.trial:
-            show(f"    trial answer: {excerpt(decision.trial.answer)}", dim=True)
+    if explain and decision.trial:
+        show(f"    trial answer: {excerpt(decision.trial.answer) or 'none'}", dim=True)
+    if explain and decision.recheck != NO_RECHECK:
         vote = "none" if decision.vote is None else f"{decision.vote:.2f}"
         show(f"    detector {decision.score:.2f}, vote {vote}, nearest:", dim=True)
         for neighbour in decision.neighbours[:_NEIGHBOURS_SHOWN]:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from surefoot.cli.shared.terminal import notify
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, risk_is_gone
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -125,7 +125,8 @@ def _distrust(ctx: click.Context, settings: dict[str, Any], path: Path) -> None:
     """Hold a file that the user did not name to what is harmless, and say that it was read."""
 
     def unsafe(table: dict[str, Any]) -> list[str]:
-        return [name for name in table if not (name in _HARMLESS or (name in _READ and _nearby(Path(table[name]))))]
+        near = [name for name, value in table.items() if _is_read(name, value) and _nearby(Path(value))]
+        return [name for name in table if name not in (*_HARMLESS, *near)]
 
     def refuse(name: str) -> NoReturn:
         what = f"{name} outside this folder" if name in _READ else name
@@ -140,6 +141,23 @@ def _distrust(ctx: click.Context, settings: dict[str, Any], path: Path) -> None:
         refuse(names[0])
 
 
+def _is_read(name: str, value: Any) -> bool:
+    """Whether it names a file of data. A policy may be that, or code."""
+    if name != "policy":
+        return name in _READ
+    from surefoot.presets import policy_file  # not at the top, since not every command needs numpy
+
+    return policy_file(value) is not None
+
+
+def _refuse_risk(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
+    if given is None:
+        return
+    if ctx.get_parameter_source("risk") is click.core.ParameterSource.ENVIRONMENT:
+        raise risk_is_gone("SUREFOOT_RISK", "SUREFOOT_MAX_LOSS or --max-loss")
+    raise risk_is_gone("--risk", "--max-loss")
+
+
 def _nearby(file: Path) -> bool:
     """Whether it is in the working folder. An absolute path is not looked at, since on Windows it can name a host."""
     return not file.anchor and Path(os.path.realpath(file)).is_relative_to(Path.cwd().resolve())
@@ -151,6 +169,8 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
     checked: dict[str, Any] = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")
+        if name == "risk":
+            raise risk_is_gone(f"{where}: {key}", "max-loss")
         if name not in allowed:
             raise SurefootError(f"{where}: there is no setting {key!r}; there are {', '.join(allowed)}.")
         kind = _SETTINGS[name]
@@ -163,7 +183,7 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
         if any("\0" in str(each) for each in values):
             raise SurefootError(f"{where}: {key} holds a NUL character.")
         checked[name] = values if name in _LISTS else values[0]
-        if name in _FILES:
+        if name in _FILES or _is_read(name, values[0]):
             try:
                 checked[name] = str(path.parent / Path(values[0]).expanduser())
             except RuntimeError as error:
@@ -205,8 +225,9 @@ steering = together(
         default="default",
         metavar="NAME",
     ),
-    setting("tau", "Skip a recheck if its chance of being unnecessary is above this. By default 0.8."),
+    setting("tau", "Act only at a recheck whose chance of being unnecessary is above this. For 'paper', 0.8."),
     setting("max_loss", "The share of all answers that may go from right to wrong. By default 0.02."),
+    click.option("--risk", envvar="SUREFOOT_RISK", hidden=True, expose_value=False, callback=_refuse_risk),
     setting("policy", "A .policy file from `learn`, or module:Name for a surefoot.Policy.", metavar="FILE|NAME"),
     pool,
     detector,
