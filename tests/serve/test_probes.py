@@ -67,11 +67,9 @@ async def test_a_probe_that_fails_loses_nothing(kind, fault):
 @pytest.mark.parametrize("logprob", [None, 12.5], ids=["none", "logits"])
 @pytest.mark.parametrize(("thought", "ends"), [(THOUGHT, False), (SOLUTION + RECHECK, True)], ids=["bare", "stated"])
 async def test_an_engine_without_logprobs_is_probed_once_and_then_the_text_decides(logprob, thought, ends):
-    async with serving(upstream := upstream_of("vllm", logprob, thought)) as proxy:
-        replies = [await proxy.ask()]
-        upstream.pause = 3 if ends else 0.3
-        replies += [await proxy.ask() for _ in range(2)]
-    assert len(upstream.trials) == 1 and [CLOSING in got.thought for got in replies] == [False, ends, ends]
+    async with serving(upstream := upstream_of("vllm", logprob, thought, 3 if ends else 0.3)) as proxy:
+        replies = [await proxy.ask() for _ in range(3)]
+    assert len(upstream.trials) == 1 and [CLOSING in got.thought for got in replies] == [ends] * 3
 
 
 @pytest.mark.parametrize(
