@@ -120,11 +120,12 @@ async def test_collected_trial_answers_are_graded_and_can_be_replayed(tmp_path):
         assert (await arun(*words, "--probes")).code == 0
         asked = len(server.completions)
         assert (await arun(*words, "--probes")).code == 0 and len(server.completions) == asked
-        assert "probes" in (await arun(*words)).err
+        assert (await arun(*words)).code == 0 and len(server.completions) == asked
     rows = rows_of(tmp_path / "c" / "traces.jsonl")
     mistaken = next(each for each in rows if each["problem"] == "Add 12 and 25.")
-    assert [(each["answer"], each["correct"]) for each in mistaken["probes"]] == [("47", False)] * 2 + [("37", True)]
-    assert mistaken["correct"] and mistaken["probes"][0]["confidence"] == pytest.approx(0.999, abs=1e-4)
+    trials = [(each["answer"], each["correct"]) for each in mistaken["probes"]]
+    assert list(dict.fromkeys(trials)) == [("", False), ("47", False), ("37", True)]
+    assert mistaken["correct"] and mistaken["probes"][-1]["confidence"] == pytest.approx(0.999, abs=1e-4)
     assert summary(rows, "deer")["groups"][0]["lost"]["value"] == pytest.approx(1 / 3)
     assert "--problems" in run("collect", "--from", "t.jsonl", "--probes", "--out", tmp_path / "d").err
 
@@ -140,7 +141,7 @@ async def collected(folder, rows, reply, probe, *flags, format=TAGS):
     """The model writes `reply` with 19 for N, but with 7 if it is asked early in its thought."""
 
     def model(prompt):
-        if FIRST.strip() not in prompt:
+        if "We take 4" not in prompt:
             return f"{format.opener}{THINKING}{format.closers[0]}{reply.replace('N', '19')}"
         assert prompt.endswith(probe) and ("note" in prompt) == ("tools" in rows[0])
         rest = reply.removeprefix(probe.rpartition("\n\n")[2]) if "```" in probe else reply.rpartition(probe[-7:])[2]
@@ -165,7 +166,8 @@ async def collected(folder, rows, reply, probe, *flags, format=TAGS):
         ({"schema": {"type": "object"}, "answer": {"n": 19}}, '```json\n{"n": N}\n```', "```json\n", True, ()),
         ({}, '```json\n{"n": N}\n```', "```json\n", None, ("--task", "json")),
         (CODE, FUNCTION, "```python\n", True, ("--run-code",)),
-        ({"answer": "Room 19"}, "\\boxed{room N}", "In a few words: \\boxed{", True, ()),
+        ({"schema": {"type": "object"}}, '```json\n{"n": N}\n```', "```json\n", True, ()),
+        ({"question": "Name it.", "answer": "Room 19"}, "\\boxed{room N}", "In a few words: \\boxed{", True, ()),
         ({}, "\\boxed{N}", "**\n\\boxed{", None, ("--task", "math")),
     ],
 )

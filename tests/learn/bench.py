@@ -107,7 +107,7 @@ def adder(prompt):
     question, _, written = prompt.rpartition("<|im_start|>assistant\n")
     a, b = map(int, re.findall(r"\d+", question)[:2] or (1, 1))
     if written.endswith(DEER_PROBE + "{"):
-        return re.findall(r"answer is (\d+)|$", written)[-2:][0] + "} is it"
+        return re.findall(r"answer is (\d+)|$", written)[-2:][0] + "}" + TAGS.ending
     whole = f"<think>{thought_for(a, b)}</think>\n\n$\\boxed{{{a + b}}}$"
     if whole.startswith(written):
         return whole[len(written) :]

@@ -30,7 +30,9 @@ from surefoot.records.outputs import require_apart
     help="Import, and run no model: traces as `replay` reads them, a proxy's record, or an eval's folder.",
 )
 @click.option("--limit", type=stages.COUNT, help="Only so many problems, or traces, of each source.")
-@click.option("--probes", is_flag=True, help="Record graded trial answers along each thought, for `replay --method`.")
+@click.option(
+    "--probes", is_flag=True, help="Record graded trial answers along each thought, for `replay` and `learn`."
+)
 @grading.run_code
 @stages.collecting
 @stages.concurrency
@@ -57,7 +59,7 @@ def command(ctx: click.Context, /, out: Path, sources: tuple[Path, ...], **given
 
 
 async def _collect(plan: CollectSettings, store: CorpusStore, given: stages.Given) -> int:
-    detector = Steering.of(detector=given["detector"]).detector if given["probes"] else None
-    plan = replace(plan, probes=detector, run_code=given["run_code"])
+    steering = Steering.of(detector=given["detector"]) if given["probes"] else None
+    plan = replace(plan, probes=steering, run_code=given["run_code"])
     async with AsyncExitStack() as stack:
         return await collect(plan, store, await stages.open_engines(stack, given), Progress())

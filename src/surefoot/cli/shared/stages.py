@@ -66,7 +66,7 @@ collecting = options.together(
         "--problems",
         multiple=True,
         metavar="NAME|FILE",
-        help=f"{DEEPSCALER} (the default), one of eval's sets, or a JSONL, JSON, CSV or Parquet file.",
+        help=f"{DEEPSCALER} (the default), an eval set, a JSONL, JSON, CSV or Parquet file, or a log of requests.",
     ),
     options.setting(
         "data", "A folder that holds the named sets. Without it, they come from Hugging Face.", metavar="DIR"

@@ -40,6 +40,11 @@ def detect(thinking: str, detector: StackedDetector) -> Detections:
     return Detections(sentences, onsets, (answer.start, answer.end) if answer else None)
 
 
+def around(thinking: str, episode: Episode) -> Span:
+    """The places before and after it, at which the model is probed."""
+    return len(thinking[: episode.onsets[0][0]].rstrip()), episode.end
+
+
 def breaks_off(episode: Episode, sentences: list[Sentence], finish: str | None) -> bool:
     """Whether the trace ends before the recheck could."""
     return episode.end == sentences[-1].end and (

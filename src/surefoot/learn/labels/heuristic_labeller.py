@@ -12,7 +12,7 @@ from surefoot.engines.names import same_model
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.jobs.progress import Progress
-from surefoot.learn.labels.episodes import breaks_off, detect, episodes
+from surefoot.learn.labels.episodes import around, breaks_off, detect, episodes
 from surefoot.learn.labels.probes import ProbedAnswer, trials
 from surefoot.learn.labels.signs import MISTAKE, SIGNS, signs
 from surefoot.learn.sources.corpus import LabelledRecheck, Labels, Outcome, RawTrace
@@ -66,7 +66,7 @@ class HeuristicLabeller:
         thinking = rollout.thinking
         sentences, onsets, first_answer = await asyncio.to_thread(detect, thinking, self.detector)
         found = episodes(sentences, onsets)
-        starts = [len(thinking[: each.onsets[0][0]].rstrip()) for each in found]
+        starts = [around(thinking, each)[0] for each in found]
         tried: dict[int, ProbedAnswer] = {}
         engine = engine if rollout.messages or rollout.problem else None
         if engine and found:

@@ -33,16 +33,17 @@ async def trials(
     found = {}
     # From the last place back, so that each prompt is a prefix of what the engine has just read or written.
     for place in sorted(places, reverse=True):
-        thought = rollout.thinking[:place]
-        key = digest(
-            "probe", engine.model, rollout.messages or rollout.problem, thought, ANSWER_PROBE, *_tools(rollout)
-        )
-        reply = store.replies.get(key)
-        if reply is None and (reply := await _ask(key, prompt + thought + ANSWER_PROBE, engine, slot)):
-            progress.count(store.add_reply(reply).written)
+        reply = store.replies.get(key := key_of(rollout, place, engine))
+        if not reply and (asked := await ask(_PROBE, prompt + rollout.thinking[:place] + ANSWER_PROBE, engine, slot)):
+            progress.count((reply := store.add_reply(cached(key, *asked))).written)
         if reply and (answer := rest_of_box(reply.text)):
             found[place] = ProbedAnswer(answer, reply.confidence)
     return found
+
+
+def key_of(rollout: RawTrace, place: int, engine: Engine) -> str:
+    asked, thought = rollout.messages or rollout.problem, rollout.thinking[:place]
+    return digest("probe", engine.model, asked, thought, ANSWER_PROBE, *_tools(rollout))
 
 
 async def opening(rollout: RawTrace, engine: Engine) -> str:
@@ -71,9 +72,7 @@ async def ask(probe: Probe, prompt: str, engine: Engine, slot: int | None) -> tu
     return reader, size
 
 
-async def _ask(key: str, prompt: str, engine: Engine, slot: int | None) -> CachedReply | None:
-    if not (asked := await ask(_PROBE, prompt, engine, slot)):
-        return None
-    (reader, size), trial = asked, asked[0].trial()
+def cached(key: str, reader: ProbeReader, size: int) -> CachedReply:
+    trial = reader.trial()
     confidence = round(math.exp(min(of_the_answer(trial.logprobs))), 3) if trial.logprobs else None
     return CachedReply(key, trial.text, size - (reader.last.cached_tokens or 0), reader.tokens, confidence=confidence)

@@ -1,12 +1,13 @@
 """Unsteered rollouts of a live model."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, filterfalse, islice
 from pathlib import Path
 
-from surefoot.detect.detector import StackedDetector
+from surefoot.control.request import Messages
 from surefoot.engines.base import Engine, Sampling
 from surefoot.errors import SurefootError
 from surefoot.evaluate import benchmarks
@@ -17,8 +18,10 @@ from surefoot.jobs import replicas
 from surefoot.jobs.progress import Progress
 from surefoot.jobs.schedule import Job, Permits, Schedule
 from surefoot.learn.sources.corpus import RawTrace
-from surefoot.learn.sources.probing import CORRECT, TrialRecorder, graded
+from surefoot.learn.sources.logs import is_log, logged_problems
+from surefoot.learn.sources.probing import CORRECT, TrialRecorder, TrialReply, graded
 from surefoot.learn.sources.store import CorpusStore, digest, problem_id_of
+from surefoot.presets import Steering
 from surefoot.records.problems import read_problems
 from surefoot.records.runs import BASE, Problem
 from surefoot.run.reply import Reply, Run, does_not_think
@@ -40,17 +43,29 @@ class ProblemSet:
     task: str | None
     examples: Mapping[str, Problem]
     """One of each task that it has."""
+    logged: bool = False
+    """Whether it is a log of requests, which are asked as they were."""
 
     @classmethod
     def of(
         cls, given: str, data: Path | None, limit: int | None, notify: Callable[[str], None], task: str | None = None
     ) -> "ProblemSet":
         name, path = benchmarks.locate(given, data, notify, benchmarks.NAMED | benchmarks.TRAINING)
+        if is_log(path):
+            skipped = Counter[str]()
+            examples = {each.task: each for each in logged_problems(path, name, skipped)}
+            for why, count in skipped.items():
+                notify(f"{count:,} of the requests in {path} can't be asked again: {why}.")
+            if not examples:
+                raise SurefootError(f"{path} holds no request that can be asked again.")
+            return cls(name, path, limit, False, None, examples, logged=True)
         # All are read, so that a bad line shows before any work is done.
         examples = {each.task: each for each in read_problems(path, name, need_answer=False, task=task)}
         return cls(name, path, limit, name in benchmarks.TRAINING, task, examples)
 
     def __iter__(self) -> Iterator[Problem]:
+        if self.logged:
+            return islice(_once(logged_problems(self.path, self.name, Counter())), self.limit)
         problems = read_problems(self.path, self.name, need_answer=False, task=self.task)
         if self.shuffled:  # it is ordered by source, so its first problems are no sample of it
             problems = iter(sorted(problems, key=lambda each: digest(each.problem)))
@@ -76,12 +91,18 @@ class CollectSettings:
     system: str | None = None
     concurrency: int | None = None
     run_code: bool = False
-    probes: StackedDetector | None = None
+    probes: Steering | None = None
     """If trial answers are to be recorded, what finds the places for them."""
+    sparing: bool = False
+    """Whether to record only those that can be graded."""
 
     @property
     def examples(self) -> dict[str, Problem]:
         return {task: problem for each in self.problems for task, problem in each.examples.items()}
+
+    def chat(self, problem: Problem) -> Messages:
+        logged = any(each.logged and each.name == problem.benchmark for each in self.problems)
+        return chat_for(problem, "" if logged and self.instruction == INSTRUCTION else self.instruction, self.system)
 
 
 async def collect(
@@ -91,7 +112,7 @@ async def collect(
     progress: Progress,
     on_collected: OnCollected | None = None,
 ) -> int:
-    """Add the rollouts that the store lacks. Returns how many failed, as one with no thinking has."""
+    """Add the rollouts and trial answers that the store lacks. Returns how many failed, as one with no thinking has."""
     # Grading needs an extra, which plain rollouts of boxed answers do without.
     with Grader(run_code=plan.run_code) if plan.probes or _UNBOXED & plan.examples.keys() else nullcontext() as grader:
         return await _collect(plan, store, engines, progress, on_collected, grader)
@@ -107,16 +128,17 @@ async def _collect(
 ) -> int:
     first, template = next(iter(engines)), await replicas.template_digest(list(engines))
     settings = {name: getattr(plan.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
-    settings |= {"probes": bool(plan.probes), "run_code": plan.run_code}
-    if store.manifest.collect:  # earlier releases had neither
-        store.manifest.collect = {"probes": False, "run_code": False} | store.manifest.collect
+    settings |= {"run_code": plan.run_code}
+    if store.manifest.collect:  # earlier releases ran none
+        store.manifest.collect = {"run_code": False} | store.manifest.collect
     if example := plan.examples.get("tools"):
-        await replicas.require_tools(first, chat_for(example, plan.instruction, plan.system), example.tools)
+        await replicas.require_tools(first, plan.chat(example), example.tools)
     if grader and not all(map(grader.may_grade, plan.examples.values())):
-        progress.say("Code is not graded, unless `collect` is given --run-code.")
+        progress.say("Code is not graded, unless you give --run-code.")
     store.admit("collect", {"model": first.model, **settings, "instruction": plan.instruction, "system": plan.system})
     plan = replace(plan, sampling=replace(plan.sampling, max_tokens=plan.max_tokens or cap_for(list(engines))))
     thoughtless = in_a_row = 0
+    unprobed = store.unprobed() if plan.probes else {}
 
     def jobs() -> Iterator[Job]:
         return (Job(each, sample, [BASE]) for sample in range(plan.samples) for each in _once(chain(*plan.problems)))
@@ -124,9 +146,26 @@ async def _collect(
     def is_stored(job: Job) -> bool:
         return _name(job.problem, job.sample) in store.traces
 
+    def is_done(job: Job) -> bool:
+        return is_stored(job) and _name(job.problem, job.sample) not in unprobed
+
+    async def grade(rollout: RawTrace, problem: Problem, reply: TrialReply, engine: Engine, slot: int | None) -> None:
+        if grader:
+            verdict, given = await graded(grader, problem, *reply)
+            rollout.task, rollout.correct = problem.task, CORRECT.get(verdict)
+            if plan.probes:
+                recorder = TrialRecorder(plan.probes, grader, progress, plan.sparing, store if on_collected else None)
+                await recorder.record(rollout, problem, given, engine, slot)
+
     async def work(job: Job, engine: Engine, permits: Permits) -> None:
         nonlocal thoughtless, in_a_row
-        if is_stored(job):  # it was `on_collected` that failed
+        if (offset := unprobed.get(_name(job.problem, job.sample))) is not None:
+            rollout = store.trace_at(offset)
+            said = TrialReply(rollout.response or "", rollout.finish == "stop", rollout.response or "")
+            async with engine.slot() as slot, permits.stream():
+                await grade(rollout, job.problem, said, engine, slot)
+            store.add_trials(rollout)
+        if is_stored(job):  # or else it was `on_collected` that failed
             progress.done += 1
             return
         async with engine.slot() as slot, permits.stream():
@@ -138,11 +177,8 @@ async def _collect(
                 progress.say(f"{engine.model} answered {job.problem.id} without thinking, so that is not kept.")
                 return
             in_a_row = 0
-            if grader:
-                verdict, given = await graded(grader, job.problem, reply.answer, reply.finish == "stop", reply.text)
-                rollout.correct = CORRECT.get(verdict)
-                if plan.probes:
-                    await TrialRecorder(plan.probes, grader, progress).record(rollout, job.problem, given, engine, slot)
+            said = TrialReply(reply.answer, reply.finish == "stop", reply.text)
+            await grade(rollout, job.problem, said, engine, slot)
             store.add_trace(rollout)
             if on_collected:
                 await on_collected(rollout, engine, slot)
@@ -154,9 +190,10 @@ async def _collect(
     stored = bytes(map(is_stored, jobs()))
     # Gaps before the last stored rollout are tried first, so those that never think would end every later run.
     retried = stored.rstrip(b"\0").count(0)
-    schedule = Schedule(filterfalse(is_stored, jobs()), work, check, progress.say)
-    async with progress.showing(len(stored), sum(stored)):
+    schedule = Schedule(filterfalse(is_done, jobs()), work, check, progress.say)
+    async with progress.showing(len(stored), sum(map(is_done, jobs())) if unprobed else sum(stored)):
         await schedule.run(list(engines), lambda engine: replicas.streams_for(engine, plan.concurrency))
+    store.merge_trials()
     if thoughtless and not store.traces:
         raise SurefootError(does_not_think(first.model))
     if failed := schedule.failed + thoughtless:
@@ -167,7 +204,8 @@ async def _collect(
 def _name(problem: Problem, sample: int) -> str:
     """By its text, since ids that are line numbers shift when the file is edited."""
     name = problem_id_of(problem.problem)
-    if problem.task in _UNBOXED:  # one question may come with other tools, or after other turns
+    # One question may come with other tools, or after other turns.
+    if problem.task in _UNBOXED or (problem.task != "math" and len(problem.messages) > 1):
         name += f"-{digest(problem.task, problem.messages, problem.tools, problem.schema)[:8]}"
     return f"{problem.benchmark}-{name}-{sample}"
 
@@ -176,7 +214,7 @@ async def _roll_out(
     plan: CollectSettings, job: Job, engine: Engine, slot: int | None, progress: Progress
 ) -> tuple[RawTrace, Reply]:
     problem = job.problem
-    messages = chat_for(problem, plan.instruction, plan.system)
+    messages = plan.chat(problem)
     counted = 0
 
     def count(_: object) -> None:

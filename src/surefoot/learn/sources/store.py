@@ -19,6 +19,7 @@ from surefoot.records.runs import write_manifest
 
 REPLIES = "replies.jsonl"
 FILES = (MANIFEST, TRACES, f"{TRACES}.gz", LABELS, REPLIES)
+_LATE_TRIALS = ".surefoot-trials.jsonl"
 
 
 class CachedReply(Struct, omit_defaults=True):
@@ -95,6 +96,28 @@ class CorpusStore:
     def add_trace(self, rollout: RawTrace) -> None:
         journal.append(self.folder / TRACES, rollout)
         self.traces[rollout.id] = self.content_of(rollout)
+
+    def unprobed(self) -> dict[str, int]:
+        """Where each trace is that has no trial answers. That holds until `merge_trials`."""
+        self.merge_trials()
+        return {each.id: offset for offset, each in journal.read(self.folder / TRACES, RawTrace) if each.probes is None}
+
+    def trace_at(self, offset: int) -> RawTrace:
+        with (self.folder / TRACES).open("rb") as file:
+            file.seek(offset)
+            return msgspec.json.decode(file.readline().decode("utf-8-sig"), type=RawTrace)
+
+    def add_trials(self, rollout: RawTrace) -> None:
+        """To a trace that was stored without them. They wait in a file of their own, since a line can't grow."""
+        fields = {name: getattr(rollout, name) for name in ("id", "task", "correct", "probes")}
+        journal.append(self.folder / _LATE_TRIALS, {name: value for name, value in fields.items() if value is not None})
+
+    def merge_trials(self) -> None:
+        if late := {each["id"]: each for _, each in journal.read(self.folder / _LATE_TRIALS, dict[str, Any])}:
+            with atomic.replacing(self.folder / TRACES) as new:
+                for _, fields in journal.read(self.folder / TRACES, dict[str, Any]):
+                    new.write(journal.lines([fields | late.get(fields["id"], {})]))
+        (self.folder / _LATE_TRIALS).unlink(missing_ok=True)
 
     def add_labels(self, labels: Labels) -> None:
         journal.append(self.folder / LABELS, labels)
