@@ -89,9 +89,10 @@ async def test_learn_gives_the_shipped_pool_until_its_own_is_better(shipped, tmp
         ran = await arun(*words, "--limit", 2)
         assert ran.code == 0 and "--pool" not in ran.out and pool.read_bytes() == shipped.read_bytes()
         ran = await arun(*words)
-        assert ran.code == 0 and f"--pool {pool}" in ran.out
+        assert ran.code == 0 and f"serve --upstream {server.url} --pool {pool}" in ran.out
         assert len(Pool.load(pool)) > 60 and experience_of(Pool.load(pool)).table.texts is None
         (tmp_path / "c" / WRITTEN).unlink()  # as the first release left it
+        (tmp_path / "c" / "surefoot.policy").unlink()
         assert (await arun(*words)).code == 0
 
 
