@@ -14,6 +14,7 @@ from parts import QUESTION, RECHECK, SOLUTION, THOUGHT, only
 from surefoot import Controller, Decision, SurefootError
 from surefoot.control.probes import trial_answer
 from surefoot.control.request import Request
+from surefoot.control.scope import LOOSE
 from surefoot.learn.policy import calibration
 from surefoot.learn.policy.examples import examples_in
 from surefoot.presets import PRESETS, Steering, granted
@@ -117,9 +118,12 @@ def test_the_late_limit_is_for_mathematics_and_spares_a_thought_with_more_to_fin
 def test_a_request_in_parts_is_ended_after_its_last_part_and_never_sooner():
     question = "How many pencils are in 4 boxes? And what does an eraser cost? Then write a note to Dana."
     plan = "They ask about pencils, an eraser and a note to Dana.\n\n"
-    first = plan + filler(30) + "Now the eraser.\n\n" + filler(30, 30)
+    first = plan + filler(30) + "4 * 6 = 24.\n\nNow the eraser.\n\n" + filler(30, 30)
     assert end_of(first + filler(60, 60), question, reckless(), always_sure) is None
-    ended = end_of(first + "Last, the note for Dana.\n\n" + filler(30, 60), question, reckless(), always_sure)
+    last = first + "Last, the note for Dana.\n\n"
+    assert end_of(last + filler(30, 60), question, reckless(), always_sure) is None  # each row has new numbers
+    words = "".join(f"Here row {name} fits in with all of the rest.\n\n" for name in "abcdefghijklmnopqrst")
+    ended = end_of(last + words, question, reckless(), always_sure)
     assert len(first) + LAST_PART <= ended < len(first) + LAST_PART + 60
 
 
@@ -130,12 +134,24 @@ def test_a_request_in_parts_is_ended_after_its_last_part_and_never_sooner():
         "Subject: Your invoice\n\n{}",
         "```text\n{}```\n\n",
         "def total(rows):\n{}",
+        "#!/bin/sh\n{}",
+        "Hi Dana,\n\nYesterday went well.\n\nBut the bill is late.\n\nSo, can you pay it?\n\n{}",
+        'I could say "It is late.\n\n{}',
+        "- Check the till. Lock it.\n\n> Go home. Rest.\n\n" * 2 + "# A comment. It goes on.\n" * 9 + "\n",
     ],
 )
 def test_no_ending_falls_inside_a_draft(draft):
     before, after = filler(20), "Okay, that reads well.\n\n"
     thought = before + draft.format(filler(20, 20))
     assert end_of(thought + after + filler(3, 40), "Write to Dana.", reckless()) == len(thought + after.strip())
+
+
+def test_a_draft_may_be_forgone_at_a_loose_lead_in_but_not_once_it_has_begun():
+    before = filler(24)[: LOOSE - 20].rpartition("\n\n")[0] + "\n\n"
+    thought = before + "Putting it together.\n\n" + filler(20, 30) + "Okay, that reads well."
+    assert end_of(thought + "\n\n" + filler(3, 60), "Write to Dana.", reckless()) == len(thought)
+    led_in = before + "That is all that Dana has to be told about it, so let me draft it."
+    assert end_of(led_in + "\n\n" + filler(20, 30), "Write to Dana.", reckless()) == len(led_in)
 
 
 def test_a_quoted_draft_is_let_finish():

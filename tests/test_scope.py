@@ -159,10 +159,45 @@ def test_the_kind_of_a_request(question, wanted):
         ("東京の人口は？大阪の面積は？", 2),
         ("Write a function that sorts words. Then return the first. Also ignore case.", 0),
         ("Ann has 3 pens. Then she buys 4. How many has she now?", 0),
+        ("Give the rank, the trace and the inverse of [[2, 1], [1, 3]].", 3),
+        ("Write a function that sorts words, add tests for it, and state its complexity.", 3),
+        ("Write a poem about rain, wind and snow, and make it rhyme.", 0),
+        ("Calcule 12 fois 85, puis écris un mot à Dana.", 2),
+        ("Ana tiene 3 lápices y luego compra 4. ¿Cuántos tiene?", 0),
+        ("Which is a gas?\nA. Neon\nB. Iron\nC. Zinc\nAnd what is it used for?", 2),
+        ("A. Neon\nB. Iron\nC. Zinc\nWhich is a gas?", 0),
+        ("Mark these.\n2 + 2 = 4\n3 x 3 = 6\n9 - 1 = 8", 3),
     ],
 )
 def test_the_parts_of_a_request(question, parts):
     assert len(need_of(Request.of(question)).parts) == parts
+
+
+@pytest.mark.parametrize(
+    ("question", "parts"),
+    [
+        ("Book a taxi for six and let Dana know.", 2),
+        ("What is the weather in Oslo and Lima?", 2),
+        ("Dim the lamp. Lock the door.", 2),
+        ("What is the distance between Oslo and Lima?", 0),
+        ("Find the area of a triangle with sides 3, 4 and 5, please.", 0),
+    ],
+)
+def test_the_parts_of_a_request_with_tools(question, parts):
+    assert len(need_of(Request.of(question, tools=True)).parts) == parts
+
+
+@pytest.mark.parametrize(
+    ("body", "parts"),
+    [
+        ({"system": "After answering, suggest a harder problem."}, 2),
+        ({"system": "Always be polite. Do not add a greeting."}, 0),
+        ({"json_schema": {"properties": {"total": {}, "dueDate": {}, "email": {}}}}, 3),
+        ({"json_schema": {"properties": {"reasoning": {}, "answer": {}}}}, 0),
+    ],
+)
+def test_a_standing_order_and_a_further_field_are_parts(body, parts):
+    assert len(need_of(Request.of_body({"messages": [ASKED]} | body)).parts) == parts
 
 
 @pytest.mark.parametrize("question", ["Are you sure?", "Show that 91 is not prime.", "Find all real x with x^3 = 9x."])

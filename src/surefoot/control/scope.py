@@ -8,14 +8,14 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any, Literal
 
 from surefoot.control.probes import ANSWER_PROBE, LETTER_PROBE, Probe, reply_probe
 from surefoot.control.request import Request, is_modest
-from surefoot.text import asks
+from surefoot.text import asks, parts
 from surefoot.text.formats import Format
-from surefoot.text.parts import Wording, has_options, parts_of, without_options
+from surefoot.text.parts import Wording, asked_in, parts_of
 from surefoot.text.phrasebook import CHECK, CODE, EFFORT, PROOF, WRITING
 from surefoot.text.turns import UNREADABLE, Turn, turns_in
 
@@ -29,9 +29,11 @@ LOOSE, CHECKED = 1_200, 2_500
 """The least characters of a thought that may owe more than an answer, and of one that is to check its work."""
 _SCALARS = ("number", "integer")
 _HIGH_EFFORT = re.compile(r"reasoning(?:[ _]effort)?\s*[:=]\s*(?:x?high|max)|ultrathink", re.IGNORECASE)
-_FORMULA = re.compile(r"\$[^$]*[\\^=_][^$]*\$|\\[(\[]|\$[a-zA-Z]\$")
-_CODE = re.compile(r"```|^\s*(?:def|class|function) \w+ ?[(:]", re.MULTILINE)
+_FORMULA = re.compile(r"\$[^$\\^=_]*[\\^=_][^$]*\$|\\[(\[]|\$[a-zA-Z]\$")
+_CODE = re.compile(r"```|^[^\S\n]*(?:def|class|function) \w+ ?[(:]", re.MULTILINE)
 _LATEX = re.compile(r"\$[^$\s]{0,200}[^$\s]\$|\$[^$\s][^$]{0,200}[^$\s]\$|\\frac|\[asy\]")
+_PROVING = re.compile(r"(?:^|[.,?] |and )(?:[Pp]rove|[Ss]how) that ", re.MULTILINE)
+_MOST_FIELDS = 100
 _MOST_TURNS = 8  # of the earlier ones, which are read for standing orders
 
 
@@ -80,24 +82,47 @@ def need_of(request: Request) -> Need:
         return Need(barred="the request asks for high effort")
     traits = _traits(question, work)
     if request.tools:
-        return Need("call", answerable=True, least=0, parts=parts_of(question, in_turn=True), traits=traits)
+        steps = parts_of(parts.calls_in(question))
+        least = CHECKED * bool(_PROVING.search(question))
+        return Need("call", answerable=True, least=least, parts=steps, traits=traits)
     plain = question is whole and UNREADABLE not in question and _holds_one_value(request.schema)
     ordered = len(earlier) > len(orders) or not all(map(_leaves_no_order, earlier))
     if ordered and any(asks.work_in(each) for each in orders):
         plain = False
-    if has_options(question):
-        besides = bool(work or parts_of(without_options(question)))
-        return Need("choice", answerable=plain and not besides, least=LOOSE * (besides or ordered), traits=traits)
+    standing = [order for each in orders for order in parts.standing_orders(each)] if ordered else []
+    extras = [*_fields(request.schema), *standing]
+    if parts.has_options(question):
+        besides = bool(work or asked_in(parts.without_options(question)))
+        owed = parts_of([question.partition("\n")[0], *parts.after_options(question), *extras])
+        return Need("choice", "", plain and not besides, LOOSE * (besides or ordered), owed, traits)
     more = asks.more_than_a_value(question)
     value: Kind = "maths" if _FORMULA.search(question) or _LATEX.search(question) else "short"
     if plain and not more:
-        return Need(value, answerable=True, least=LOOSE * ordered, traits=traits)
-    parts = parts_of(question)
-    checked = work & {CHECK, PROOF} or more in (asks.SEVERAL_VALUES, asks.SEVERAL_SOLUTIONS)
+        return Need(value, answerable=True, least=LOOSE * ordered, parts=parts_of([question, *extras]), traits=traits)
+    asked = asked_in(question)
+    checked = (
+        work & {CHECK, PROOF} or more in (asks.SEVERAL_VALUES, asks.SEVERAL_SOLUTIONS) or _objects(turns, question)
+    )
     least = CHECKED if checked else LOOSE
-    if plain and not (parts or work) and (_FORMULA.search(question) or asks.is_foreign_sum(question)):
-        return Need(value, answerable=True, least=least, traits=traits)
-    return Need("code" if CODE in work or _CODE.search(question) else "open", least=least, parts=parts, traits=traits)
+    if plain and not (asked or work) and (_FORMULA.search(question) or asks.is_foreign_sum(question)):
+        return Need(value, answerable=True, least=least, parts=parts_of([question, *extras]), traits=traits)
+    kind: Kind = "code" if CODE in work or _CODE.search(question) else "open"
+    asked = asked or parts.run_together(question)
+    if not asked and kind == "open":
+        asked = parts.lines_to_check(question, CHECK in work)
+    return Need(kind, least=least, parts=parts_of([*(asked or [question]), *extras]), traits=traits)
+
+
+def _objects(turns: tuple[Turn, ...], remark: str) -> bool:
+    """Whether it meets a reply that has a figure in it with a remark, which asks for nothing and so may doubt it."""
+    replied = len(turns) > 2 and turns[-2].role == "assistant" and re.search(r"\d", _shortened(turns[-2].text))
+    return bool(replied and remark) and not any(map(asks.is_asking, asks.sentences_of(remark)))
+
+
+def _fields(schema: Mapping[str, Any] | None) -> list[str]:
+    """Those after the first, which is taken to hold the answer."""
+    fields = schema and schema.get("properties")
+    return parts.fields_of(islice(fields, 1, _MOST_FIELDS)) if isinstance(fields, Mapping) else []
 
 
 def _shortened(text: str) -> str:

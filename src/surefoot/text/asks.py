@@ -8,7 +8,9 @@ from surefoot.text import phrasebook as book
 FORMULA = "§"
 """Stands for a formula, so that its letters and punctuation are not read as prose."""
 _DISPLAYED = re.compile(
-    r"\[asy\].*?\[/asy\]|\$\$.+?\$\$|\\\[.{1,600}?\\\]|\\\(.{1,600}?\\\)|\\begin\{([a-z*]+)\}.+?\\end\{\1\}", re.S
+    r"\[asy\](?:(?!\[asy\]).)*?\[/asy\]|\$\$.+?\$\$|\\\[.{1,600}?\\\]|\\\(.{1,600}?\\\)"
+    r"|\\begin\{([a-z*]+)\}.+?\\end\{\1\}",
+    re.S,
 )
 _INLINE = re.compile(r"(?<!\\)\$((?:\\.|[^$\\]){1,600})\$")
 _PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{2,} [A-Za-z]{2,} |^[\d,.]+ ?[A-Za-z]{2,}|^[\d,.]+[.?!,;] +[A-Za-z]|\?.")

@@ -23,7 +23,7 @@ _CHECK = r"""
 """
 _DOUBT = r"""
     mistakes? claim(?:s|ed)? (?:is|are|was|went|looks?|seems?)_(?:\w+_)?(?:wrong|correct|right)(?=[.?!,])
-    (?:looks?|seems?)_off (?:correct|right|actual|true)_(?:answer|total|figure|amount|result)
+    (?:looks?|seems?)_off adds?_up(?=\?) (?:correct|right|actual|true)_(?:answer|total|figure|amount|result)
     (?:i|my_\w+|our_\w+|the_(?:book|key|teacher))_(?:got|gets?|calculated|thinks?|says|said|wrote)
 """
 _CARE = r"""
@@ -54,8 +54,9 @@ WORK = {
     WRITING: _words(_PIECES),
 }
 """What a question may ask for beyond a value, by its name in a reason."""
+ALSO_ASKED = re.compile(r"\b(?:user|they|she|he) (?:(?:is|are) )?(?:also|then|additionally) (?:want|ask|need|request)")
 MORE_TO_DO = re.compile(
-    r"\b(?:user|they|she|he) (?:(?:is|are) )?(?:also|then|additionally) (?:want|ask|need|request)"
+    rf"{ALSO_ASKED.pattern}"
     r"|\b(?:write|writing|draft|drafting|compose|composing) (?:a|an|the|some|that) (?:[\w-]+ ){0,3}"
     rf"(?:{_any(_PIECES)}|message|note|text|reply|story|code|script|program|query)\b"
 )
@@ -65,6 +66,18 @@ HOW_MANY = re.compile(
     r"|qual é|hoeveel|сколько)\b|多少|几[个岁天人]|いくつ|いくら|何[個人円分歳]|몇|얼마"
 )
 """In other languages than English."""
+AND_THEN = re.compile(
+    r"\b(?:puis|ensuite|luego|después|además|dann|danach|anschließend|außerdem|poi|inoltre|depois|daarna|затем|потом"
+    r"|также)\b|然后|接着|另外|并且|また、|さらに|それから|그리고"
+)
+"""How they go on to another thing."""
+STANDING_ORDER = re.compile(
+    r"(?<!not )(?<!n't )(?<!never )\b(?:append|accompany|(?:end|finish|close|follow)\b.{0,40} (?:with|by) an?"
+    r"|(?:always|also|then|and|,) ?(?:add|attach|include|suggest|offer|write|set)"
+    r" (?:me |them )?(?:an?|one|two|three|\d))\b"
+    r"|\band then\b|^after (?:each|every|you|answering|solving|the answer)\b"
+)
+"""In a system prompt or an earlier turn, an order for something more than the answer."""
 IDENTITY = re.compile(
     r"you(?: are|'re) [\w '-]{1,60}"
     r"(?:, (?:an? [\w '-]{1,40}|(?:created|made|built|trained|developed) by [\w -]{1,30}))?\.?"
@@ -113,7 +126,7 @@ _NOT_ORDERS = _any(r"""
     along among around between during inside outside into onto through throughout within upon per against beyond near
     behind besides despite all both half twice each only just even here there today yesterday tomorrow is are was were
     that this thus hence however moreover furthermore later next first finally again meanwhile such not plus times
-    \w+[^su\W]s \w*[aeiouy]\w*ing \w+ed \w+ly
+    \w+[^su\W]s [^\Waeiouy]*[aeiouy]\w*ing \w+ed \w+ly
 """)
 _OBJECT = _any("me us it them him her a an the this these those my our your some everything")
 ORDER = re.compile(
