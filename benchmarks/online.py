@@ -41,7 +41,7 @@ def served(trace, steering, drawn: bool):
     ]
     fields = {name: getattr(trace, name) for name in ("id", "model", "problem", "thinking")}
     fields |= {"status": "control" if drawn else "steered", "unsteered_share": SHARE, "decisions": decisions}
-    fields |= {"version": 1, "threshold": steering.tau or 0.0}
+    fields |= {"version": 1}
     return units_in(Row(trace.id, 0, fields), steering.detector)
 
 

@@ -33,6 +33,7 @@ _FORMULA = re.compile(r"\$[^$\\^=_]*[\\^=_][^$]*\$|\\[(\[]|\$[a-zA-Z]\$")
 _CODE = re.compile(r"```|^[^\S\n]*(?:def|class|function) \w+ ?[(:]", re.MULTILINE)
 _LATEX = re.compile(r"\$[^$\s]{0,200}[^$\s]\$|\$[^$\s][^$]{0,200}[^$\s]\$|\\frac|\[asy\]")
 _PROVING = re.compile(r"(?:^|[.,?] |and )(?:[Pp]rove|[Ss]how) that ", re.MULTILINE)
+_CAUTION = 2.0
 _MOST_FIELDS = 100
 _MOST_TURNS = 8  # of the earlier ones, which are read for standing orders
 
@@ -49,6 +50,11 @@ class Need:
     parts: list[Wording] = field(default_factory=list)
     traits: tuple[float, ...] = (0.0,) * 3
     """What the estimate reads of the request, besides its kind."""
+
+    @property
+    def caution(self) -> float:
+        """Added to the logit of losing the answer, where the estimate has seen few such requests and rules may miss."""
+        return _CAUTION * bool(self.parts or self.least == CHECKED)
 
     def probe(self, format: Format) -> Probe:
         if self.kind == "call":

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from surefoot.control.events import TrialAnswer
 from surefoot.control.policy import CLOSING, Deciding, End, Keep, Move, Observe, Thought
 from surefoot.control.protocols import Estimate
-from surefoot.control.scope import Kind
+from surefoot.control.request import Request
+from surefoot.control.scope import Kind, Need, need_of
 from surefoot.settle import features
 from surefoot.settle.fit import LATE, Fit, Rule, score
 from surefoot.settle.watch import Watch
@@ -18,7 +19,7 @@ NO_PROGRESS = "I am getting no further, so I will reply now with the best that I
 # after the last, in characters and as a share of the thought.
 _WORTH_ASKING = ((-3, 600, 0.15), (-1, 150, 0.08), (0, 150, 0.02))
 _AFTER_A_CALL = 600  # which is a far longer trial answer than a box
-_REST = 150  # characters after an ending that was not applied
+_REST = 150  # characters after an ending that was not applied, from the second on
 
 
 def is_due(kind: Kind, reflection: int, logit: float, at: int, last: int) -> bool:
@@ -46,9 +47,16 @@ class EndWhenSettled(Observe):
     _judged: int = field(default=-1, init=False)
     _start: int = field(default=-1, init=False)
     _asked: int = field(default=0, init=False)
-    _ended: float = field(default=-math.inf, init=False)
+    _rest_until: int = field(default=0, init=False)
     _unanswered: bool = field(default=False, init=False)
     _unsure: bool = field(default=False, init=False)
+
+    def need(self, request: Request) -> Need:
+        """Reading a request takes milliseconds, so others ask the policy, which has as a rule done so."""
+        return self._watch.need if self._watch else need_of(request)
+
+    def closing(self, request: Request) -> str:
+        return CLOSINGS.get(self.need(request).kind, CLOSING)
 
     def on_recheck(self, thought: Thought, estimate: Estimate) -> Move | Deciding | None:
         return self._consider(thought, estimate)
@@ -67,7 +75,7 @@ class EndWhenSettled(Observe):
             self._start, self._memory = step.start, features.no_memory()
         self._judged, cues = end, self.fit.cues.score(step.seen.wording)
         self._memory = features.remember(self._memory, features.signals(cues, step.seen.signs))
-        if end - self._ended < _REST:
+        if end < self._rest_until:
             return Keep("an ending has only just been passed over") if estimate else None
         if step.looping:
             return self._end(thought, "the thought is repeating itself word for word", NO_PROGRESS)
@@ -85,8 +93,8 @@ class EndWhenSettled(Observe):
         return Keep(f"it is too soon to ask: {_risk(logit)}") if estimate else None
 
     def _is_settled(self, logit: float, thought: Thought, rule: int) -> bool:
-        assert self._watch
-        return bool(score(self._watch.need.kind, logit, thought.sentence.end - self._start) < self._cutoffs[rule])
+        need, at = self.need(thought.request), thought.sentence.end - self._start
+        return bool(score(need.kind, logit + need.caution, at) < self._cutoffs[rule])
 
     def _by_text(self, thought: Thought, logit: float, explain: bool) -> Move | None:
         if self._is_settled(logit, thought, 0) and not self._unsure:
@@ -96,8 +104,7 @@ class EndWhenSettled(Observe):
         return Keep("the model was not sure, and can't be asked again" if self._unsure else _risk(logit))
 
     def _by_probe(self, thought: Thought, rule: Rule, logit: float, explain: bool) -> Deciding:
-        assert self._watch
-        need, at = self._watch.need, thought.sentence.end - self._start
+        need, at = self.need(thought.request), thought.sentence.end - self._start
         trial: TrialAnswer | None = yield need.probe(thought.format)
         self._unanswered = trial is None
         if trial is None or not (trial.text or trial.answer):
@@ -118,9 +125,9 @@ class EndWhenSettled(Observe):
         return Keep(f"the model {told}, and {_risk(logit)}")
 
     def _end(self, thought: Thought, reason: str, text: str | None = None) -> End:
-        assert self._watch
-        sentence, self._ended = thought.sentence, thought.sentence.end
-        text = text or CLOSINGS.get(self._watch.need.kind, CLOSING)
+        sentence = thought.sentence
+        self._rest_until = sentence.end + _REST * bool(self._rest_until)
+        text = text or self.closing(thought.request)
         return End(reason, text if sentence.whole else "\n```" * sentence.code + f"\n\n{text}")
 
 

@@ -61,13 +61,14 @@ class Watch:
         seen = self._course.observe(thought, estimate)
         if seen.signs[_NEW_NUMBERS] and not self._answerable and (self.need.parts or self.need.least == CHECKED):
             self._busy_until = max(self._busy_until, sentence.end + _AFTER_A_NEW_NUMBER)
+        looping = self._repeated(text, sentence.end) > (LOOP_IN_A_DRAFT if unfinished else LOOP)
         return Step(
             seen,
             self._course.start,
             self._held(thought) or "the thought is inside a draft, a list or a formula" * unfinished,
             self._answerable,
             2 if "Wait" in text or " wait" in text else int(thought.reading.onset),
-            self._repeated(text, sentence.end) > (LOOP_IN_A_DRAFT if unfinished else LOOP),
+            looping and not text.startswith(("```", "~~~")),  # a fence may open its block or close it
         )
 
     def _goes_on(self, sentence: Sentence) -> bool:

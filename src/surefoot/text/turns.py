@@ -28,9 +28,9 @@ _SAME = {
     **dict.fromkeys(("model", "/inst", "answer", "solution", "response", "a"), "assistant"),
     "system_prompt": "system",
 }
-# A prompt that only talks about tools loses its ending, which is the safe mistake.
 _TOOLS = re.compile(
-    rf'{_CALLS}|<tools>|<\|tool_calls?[_|]|<\|tool>|tool▁call|AVAILABLE_TOOLS|namespace functions|"parameters"\s*:'
+    rf"{_CALLS}|<tools>|<\|tool_calls?[_|]|<\|tool>|tool▁call|AVAILABLE_TOOLS|namespace functions"
+    r'|"parameters"\s{0,9}:\s{0,99}\{\s{0,99}"(?:type|properties|required)"'
 )
 
 

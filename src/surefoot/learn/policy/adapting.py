@@ -22,7 +22,7 @@ from surefoot.report import intervals
 from surefoot.report.statistics import Share, shares
 from surefoot.run.replay import scene_of
 from surefoot.settle import features
-from surefoot.settle.fit import Fit, Rule, Rules, score
+from surefoot.settle.fit import Fit, Rule, Rules
 
 _UNGRADED = "have no graded trial answers and no `settled` label"
 _UNTOLD = "have trial answers that miss the final answer even at the thought's end"
@@ -190,13 +190,13 @@ def _cost(example: Example, rows: NDArray[Any]) -> int:
 def play(thought: Chances, rules: Rules, max_loss: float) -> tuple[int, bool]:
     """The characters that `EndWhenSettled` would save, and whether it would lose the answer."""
     example, logits, rows = thought.example, rules.text.head.logits(thought.inputs), np.zeros(0, int)
-    settled = example.free & (score(example.kind, logits, example.positions) < rules.text.bound.cutoff(max_loss))
+    settled = example.free & (example.scores(logits) < rules.text.bound.cutoff(max_loss))
     cutoff = rules.probed.bound.cutoff(max_loss) if rules.probed else -math.inf
     if rules.probed and cutoff > -math.inf and (asked := by_probe(example, logits)):
         rows = asked.rows
         confidences = [trial.confidence for trial in example.trials(rows[-1:].tolist())]
         settled &= ~example.answerable & all(each is None or each > features.SURE for each in confidences)
-        scores = score(example.kind, rules.probed.head.logits(asked.inputs), example.positions[rows])
+        scores = example.scores(rules.probed.head.logits(asked.inputs), rows)
         settled[rows] = asked.allowed & (scores < cutoff)
     if not len(ended := np.flatnonzero(settled | example.looping)):
         return -_cost(example, rows), False

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from surefoot.learn.policy.examples import Example
 from surefoot.settle import features
 from surefoot.settle.ending import consents, is_due
-from surefoot.settle.fit import Bound, score
+from surefoot.settle.fit import Bound
 
 CUTOFFS = np.arange(-240, 1) / 20
 _LENIENCY = 4 / 3
@@ -69,7 +69,7 @@ def outcomes(chances: Chances, logits: NDArray[Any]) -> Outcomes:
     """A loop is ended whatever the cutoff."""
     example, rows = chances.example, chances.rows
     scores = np.full(len(example.ends), np.inf)
-    scores[rows[chances.allowed]] = score(example.kind, logits, example.positions[rows])[chances.allowed]
+    scores[rows[chances.allowed]] = example.scores(logits, rows)[chances.allowed]
     scores[example.looping] = -np.inf
     ended = np.searchsorted(-np.minimum.accumulate(scores), -CUTOFFS, "right")
     probes = np.searchsorted(rows, ended, "right") * chances.probed

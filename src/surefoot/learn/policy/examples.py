@@ -19,6 +19,7 @@ from surefoot.presets import Steering
 from surefoot.records.grades import Grades, grades_of
 from surefoot.records.traces import RecordedProbe, Trace
 from surefoot.run.replay import recorded_answers, scene_of, simulate
+from surefoot.settle.fit import score
 from surefoot.settle.watch import Step, Watch
 
 
@@ -30,6 +31,7 @@ class Example:
     problem: str
     model: str
     kind: Kind
+    caution: float
     length: int
     probes: list[RecordedProbe]
     offset: int
@@ -57,6 +59,10 @@ class Example:
     @property
     def has_confidences(self) -> bool:
         return any(probe.confidence is not None for probe in self.probes)
+
+    def scores(self, logits: NDArray[Any], rows: Any = slice(None)) -> NDArray[Any]:
+        """What is set against a cutoff, at these sentences."""
+        return score(self.kind, logits + self.caution, self.positions[rows])  # type: ignore[no-any-return]
 
     def fold(self, folds: int, salt: int = 0) -> int:
         """All thoughts of a problem share a fold."""
@@ -109,6 +115,7 @@ def _example(trace: Trace, grades: Grades, detector: Detector, estimator: Estima
         problem=str(trace.fields.get("problem_id") or scene.request.turns or trace.id),
         model=str(trace.fields.get("model") or ""),
         kind=recorder.watch.need.kind,
+        caution=recorder.watch.need.caution,
         length=int(ends[-1]) - scene.start,
         probes=scene.probes,
         offset=scene.start,
