@@ -34,6 +34,7 @@ _CODE = re.compile(r"```|^[^\S\n]*(?:def|class|function) \w+ ?[(:]", re.MULTILIN
 _LATEX = re.compile(r"\$[^$\s]{0,200}[^$\s]\$|\$[^$\s][^$]{0,200}[^$\s]\$|\\frac|\[asy\]")
 _PROVING = re.compile(r"(?:^|[.,?] |and )(?:[Pp]rove|[Ss]how) that ", re.MULTILINE)
 _CAUTION = 2.0
+_MANY_FIGURES = 6  # which an open request may want worked through one by one
 _MOST_FIELDS = 100
 _MOST_TURNS = 8  # of the earlier ones, which are read for standing orders
 
@@ -116,6 +117,8 @@ def need_of(request: Request) -> Need:
     asked = asked or parts.run_together(question)
     if not asked and kind == "open":
         asked = parts.lines_to_check(question, CHECK in work)
+    if kind == "open" and len(set(re.findall(r"\d[\d,.]*", question))) >= _MANY_FIGURES:
+        least = CHECKED
     return Need(kind, least=least, parts=parts_of([*(asked or [question]), *extras]), traits=traits)
 
 

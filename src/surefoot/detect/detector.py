@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,12 @@ def may_be_onset(cues: NDArray[Any]) -> Any:
     return (cues[_ONSET] > FLOOR) & (cues[_NOT_RETHINK] > -0.5)
 
 
+@lru_cache(maxsize=1024)
+def _shares(count: int) -> NDArray[Any]:
+    """A product with these is the quickest scaled sum."""
+    return np.full(count, features.scale(count))
+
+
 @dataclass(frozen=True)
 class Cues:
     """The first stage: a row of weights for each bucket of hashed n-grams."""
@@ -41,7 +48,7 @@ class Cues:
 
     def score(self, hashes: list[int] | NDArray[Any]) -> NDArray[Any]:
         rows = self.weights.take(np.asarray(hashes) & (len(self.weights) - 1), axis=0)
-        return rows.sum(axis=0) * features.scale(len(hashes)) * self.step + self.bias  # type: ignore[no-any-return]
+        return _shares(len(hashes)).dot(rows) * self.step + self.bias  # type: ignore[no-any-return]
 
     def pack(self, lead: str) -> archive.Arrays:
         return {f"{lead}weights": self.weights, f"{lead}step": self.step, f"{lead}bias": self.bias}
@@ -64,10 +71,10 @@ class Head:
     threshold: float = 0.5
 
     def hidden(self, context: NDArray[Any]) -> NDArray[Any]:
-        return np.maximum(context @ self.inner + self.inner_bias, 0)  # type: ignore[no-any-return]
+        return np.maximum(context.dot(self.inner) + self.inner_bias, 0)  # type: ignore[no-any-return]
 
     def logits(self, contexts: NDArray[Any]) -> Any:
-        return self.hidden(contexts) @ self.outer + self.bias
+        return self.hidden(contexts).dot(self.outer) + self.bias
 
     def logit(self, context: NDArray[Any]) -> float:
         return float(self.logits(context))

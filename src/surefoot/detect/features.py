@@ -91,7 +91,7 @@ class Context:
         return np.concatenate((cues, np.log(self._memory + 0.01).ravel(), (sentence.first, self.best_answer, *sizes)))
 
     def add(self, sentence: Sentence, cues: NDArray[Any]) -> None:
-        self._memory = _DECAY @ self._memory + _INTAKE / (1 + np.exp(-cues))
+        self._memory = _DECAY.dot(self._memory) + _INTAKE / (1 + np.exp(-cues))
         if cues[_ANSWER] > self.best_answer:
             self.best_answer, self.best_sentence = float(cues[_ANSWER]), sentence
         self._index += 1

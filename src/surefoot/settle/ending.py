@@ -106,11 +106,11 @@ class EndWhenSettled(Observe):
     def _by_probe(self, thought: Thought, rule: Rule, logit: float, explain: bool) -> Deciding:
         need, at = self.need(thought.request), thought.sentence.end - self._start
         trial: TrialAnswer | None = yield need.probe(thought.format)
-        self._unanswered = trial is None
+        self._unanswered, self._asked = trial is None, at
         if trial is None or not (trial.text or trial.answer):
             self.probes_left = 0 if trial else self.probes_left  # the next would fare no better
             return self._by_text(thought, logit, explain or trial is not None)
-        self.probes_left, self._asked = self.probes_left - 1, at
+        self.probes_left -= 1
         logit, sure = rule.head.logit(self._trials.describe(trial, at, logit)), (trial.confidence or 0) > features.SURE
         self._unsure = trial.confidence is not None and not sure
         told = (

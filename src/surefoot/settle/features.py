@@ -125,7 +125,7 @@ def signals(cues: NDArray[Any], signs: Any) -> NDArray[Any]:
 
 
 def remember(memory: NDArray[Any], signals: NDArray[Any]) -> NDArray[Any]:
-    return _DECAY @ memory + _INTAKE * signals  # type: ignore[no-any-return]
+    return _DECAY.dot(memory) + _INTAKE * signals  # type: ignore[no-any-return]
 
 
 def describe(cues: NDArray[Any], memory: NDArray[Any], facts: Any) -> NDArray[Any]:
