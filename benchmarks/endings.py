@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 from quality import print_rounded
 
-from surefoot.learn.policy import calibration
-from surefoot.learn.policy.examples import examples_in
-from surefoot.learn.policy.training import FOLDS, fit_cues, train, train_heads
+from surefoot.learn.policy.adapting import play
+from surefoot.learn.policy.calibration import by_text
+from surefoot.learn.policy.examples import FOLDS, examples_in
+from surefoot.learn.policy.training import fit_cues, train, train_heads
 from surefoot.presets import MAX_LOSS, PRESETS, Steering
 from surefoot.report.statistics import shares
 from surefoot.settle.features import EXPERIENCE
@@ -37,13 +38,8 @@ def groups_of(example, file, fields):
 
 
 def played(fit, example, max_loss=MAX_LOSS, probes=True):
-    """Characters saved, whether the answer was lost or gained, characters kept, and probes."""
-    rules = fit.rules[example.kind]
-    chances, rule = calibration.by_text(example, np.array([*map(fit.cues.score, example.wording)])), rules.text
-    if probes and rules.probed and (asked := calibration.by_probe(example, rule.head.logits(chances.inputs))):
-        chances, rule = asked, rules.probed
-    at = calibration.index_of(rule.bound, max_loss) or 0
-    return [int(each[at]) for each in calibration.outcomes(chances, rule.head.logits(chances.inputs))]
+    rules, cues = fit.rules[example.kind], np.array([*map(fit.cues.score, example.wording)])
+    return play(by_text(example, cues), rules if probes else rules._replace(probed=None), max_loss)
 
 
 def figures(trained, grouped, **settings):
@@ -51,7 +47,7 @@ def figures(trained, grouped, **settings):
     fits, sums = [trained.fit(fold) for fold in range(FOLDS)], defaultdict(lambda: defaultdict(lambda: np.zeros(5)))
     for example, groups in grouped:
         if groups:
-            saved, lost, gained, *_ = played(fits[example.fold(FOLDS)], example, **settings)
+            saved, lost, gained = played(fits[example.fold(FOLDS)], example, **settings)
             for group in groups:
                 sums[group][example.problem] += 1, example.length, saved, lost, gained - lost
     found = {}

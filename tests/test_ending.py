@@ -1,6 +1,7 @@
 """The default policy: when it ends a thought, and what holds one open."""
 
 import json
+import math
 import random
 from dataclasses import replace
 from itertools import pairwise
@@ -9,20 +10,23 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from parts import QUESTION, RECHECK, SOLUTION, THOUGHT, only
+from parts import QUESTION, RECHECK, RESTATED, SOLUTION, THOUGHT, only
 
 from surefoot import Controller, Decision, SurefootError
+from surefoot.control.controller import BaseController
 from surefoot.control.probes import trial_answer
 from surefoot.control.request import Request
 from surefoot.control.scope import LOOSE
 from surefoot.learn.policy import calibration
 from surefoot.learn.policy.examples import examples_in
-from surefoot.presets import PRESETS, Steering, granted
+from surefoot.presets import FIT, PRESETS, Steering, granted
+from surefoot.records import archive
 from surefoot.records.traces import read_traces
 from surefoot.run.replay import always_sure, recorded_answers, scene_of, shadow_events, simulate
 from surefoot.settle.ending import NO_PROGRESS
 from surefoot.settle.fit import LATE, Bound, Fit, Rule, Rules, score
 from surefoot.settle.watch import LAST_PART, LOOP
+from surefoot.text.formats import FORMATS
 
 FILES = sorted((Path(__file__).parent / "cases").glob("not-yet*.jsonl"))
 CASES = [json.loads(line) for file in FILES for line in file.read_text("utf-8").splitlines()]
@@ -214,6 +218,58 @@ def test_the_bound_holds_on_new_problems_and_is_not_idle():
         held_out = [calibration.Outcomes(None, cutoffs > each, None, None, None) for each in own]
         losses.append(max(calibration.bound_of(examples, held_out).cutoff(0.04) + 11, 0) / 10)
     assert 0.03 < np.mean(losses) <= 0.04
+
+
+def test_one_problem_with_many_harmless_thoughts_hides_no_loss():
+    examples = [SimpleNamespace(problem=max(n, 1000), lenient=False) for n in range(1100)]
+    held_out = [
+        calibration.Outcomes(None, np.full(len(calibration.CUTOFFS), n >= 1090), *[None] * 3) for n in range(1100)
+    ]
+    assert calibration.bound_of(examples, held_out).losses.min() > 0.1
+
+
+def test_the_twelfth_of_twelve_questions_is_waited_for():
+    things = [f"{letter}berries" for letter in "bcdfghjklmnp"]
+    question = " ".join(f"{n}) How many {each} are left?" for n, each in enumerate(things, 1))
+    work = [
+        f"Question {n}: the {each}, where 4 + 5 = 9. {RECHECK}\n\n"
+        + "".join(f"It is {each}{k * 's'}, and so on and on it goes. " for k in range(25))
+        + "\n\n"
+        for n, each in enumerate(things, 1)
+    ]
+    thought = "Twelve of them.\n\n" + "".join(work)
+    assert end_of(thought, question, reckless()) > thought.index("Question 12")
+
+
+def test_with_no_probes_it_decides_as_a_driver_that_cannot_probe():
+    thought, steering = RESTATED * 3, Steering.of()
+    none_left = replace(steering, preset=replace(steering.preset, most_probes=0))
+    assert end_of(thought) == end_of(thought, steering=none_left, answerer=always_sure) < 400
+
+
+def test_the_late_limit_does_not_tell_a_thought_that_it_has_settled():
+    fit = Steering.of().fit
+    text = fit.rules["maths"].text
+    level = replace(text.head, outer=0 * text.head.outer, bias=text.bound.cutoff(0.02) + 1)
+    steering = replace(Steering.of(), fit=replace(fit, rules={"maths": Rules(Rule(level, text.bound), None)}))
+    controller = BaseController(steering.parts(Request.of(MATHS)), opened=FORMATS[0])
+    steer = controller.feed(filler(700))[-1]
+    assert NO_PROGRESS in steer.text and LATE < steer.keep < LATE + 100
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        [],
+        {"call": {"text": {"problems": math.inf, "bias": 0, "threshold": 0}}},
+        {"call": {"text": {"problems": 9, "bias": -math.inf, "threshold": 0}}},
+    ],
+)
+def test_a_policy_file_with_senseless_numbers_is_refused(tmp_path, damage):
+    with archive.read(FIT, "policy", 1) as (header, arrays):
+        archive.write(tmp_path / "x.policy", "policy", 1, header | {"scope": damage}, arrays)
+    with pytest.raises(SurefootError, match="damaged"):
+        Fit.load(tmp_path / "x.policy")
 
 
 def test_a_lower_max_loss_never_acts_sooner():

@@ -202,7 +202,7 @@ def test_a_standing_order_and_a_further_field_are_parts(body, parts):
 
 @pytest.mark.parametrize("question", ["Are you sure?", "Show that 91 is not prime.", "Find all real x with x^3 = 9x."])
 def test_where_checking_is_the_task_it_is_let_run(question):
-    assert need_of(Request.of(question)).least == CHECKED
+    assert need_of(Request.of(question)).least == need_of(Request.of(question, tools=True)).least == CHECKED
 
 
 @pytest.mark.parametrize(
@@ -219,6 +219,13 @@ def test_where_checking_is_the_task_it_is_let_run(question):
         ({"think": "high"}, EFFORT),
         ({"system": "Reasoning: high"}, EFFORT),
         ({"system": "Reasoning: high", "tools": [{"type": "function"}]}, EFFORT),
+        ({"system": "Think very hard about everything."}, EFFORT),
+        (
+            {"messages": [ASKED | {"content": "Think hard."}, *[{"role": "tool", "content": "1"}] * 20], "tools": [1]},
+            EFFORT,
+        ),
+        ({"messages": [ASKED, {"role": "system", "content": "Be concise."}]}, "now"),
+        ({"messages": [ASKED | {"content": 'What is 2 + 2 in {"parameters": 4}?'}]}, "open"),
         ({"response_format": {"type": "json_object"}}, "open"),
         ({"format": "json"}, "open"),
         ({"json_schema": {"properties": {"total": {"type": "number"}, "email": {"type": "string"}}}}, "open"),

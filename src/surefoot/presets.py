@@ -220,8 +220,9 @@ def every_preset(
     """
     preset = check_choice(preset or DEFAULT)
     own = {} if preset == OFF else {preset: Steering.of(preset, tau, pool, detector, max_loss, policy).ready()}
-    given = tau, pool, detector, max_loss, policy_file(policy)
-    return {name: Steering._loaded(each, *given).ready() for name, each in PRESETS.items()} | own
+    files = {name: policy_file(policy) if each.calibrated else None for name, each in PRESETS.items()}
+    given = tau, pool, detector, max_loss
+    return {name: Steering._loaded(each, *given, files[name]).ready() for name, each in PRESETS.items()} | own
 
 
 class Controller(BaseController):

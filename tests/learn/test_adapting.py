@@ -152,7 +152,7 @@ def test_tool_calls_are_probed_if_that_pays_and_are_scored_as_the_policy_decides
     fresh = traces(tmp_path, calling, 8, seed=1)
     for thought, (length, end, lost, trials) in zip(thoughts_in(fresh), replayed(fresh, policy), strict=True):
         cost = sum(60 + len(each.text) for each in trials if each)
-        assert cost and play(thought, finding.rules, LOSS) == (length - (end or length) - cost, lost)
+        assert cost and play(thought, finding.rules, LOSS)[:2] == (length - (end or length) - cost, lost)
 
 
 def test_trial_calls_that_cost_more_than_they_save_stay_off(tmp_path):

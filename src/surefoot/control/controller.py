@@ -59,7 +59,7 @@ class BaseController:
         policy = parts.policy if parts else Policy()
         if policy.takes_back and not can_cut:
             raise SurefootError("This policy takes text back, which needs a driver that can cut the output.")
-        self.thought = Thought(parts.request if parts else Request(), count)
+        self.thought = Thought(parts.request if parts else Request(), count, can_probe=probes)
         self._decider = parts and Decider(parts.detector, parts.estimator, policy, self.thought)
         self._takes_back, self._glances, self._probes = policy.takes_back, overrides(policy, "on_text"), probes
         self._shadow, self._strict, self._can_cut, self._defer = shadow, strict, can_cut, defer

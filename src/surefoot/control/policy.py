@@ -69,6 +69,8 @@ class Thought:
     """Where it first stated an answer, once that is known."""
     rechecks: int = 0
     """How many have begun."""
+    can_probe: bool = True
+    """If so, a probe may still go unanswered."""
     probes: list[tuple[int, TrialAnswer]] = field(default_factory=list)
     """Those that were made, each with its offset."""
 

@@ -28,11 +28,18 @@ LONGEST_QUESTION = 6_000
 LOOSE, CHECKED = 1_200, 2_500
 """The least characters of a thought that may owe more than an answer, and of one that is to check its work."""
 _SCALARS = ("number", "integer")
-_HIGH_EFFORT = re.compile(r"reasoning(?:[ _]effort)?\s*[:=]\s*(?:x?high|max)|ultrathink", re.IGNORECASE)
+_HIGH_EFFORT = re.compile(
+    r"reasoning(?:[ _]effort)?\s*[:=]\s*(?:x?high|max)|ultrathink|\bthink (?:\w+ )?(?:hard(?:er)?|deeply)\b",
+    re.IGNORECASE,
+)
 _FORMULA = re.compile(r"\$[^$\\^=_]*[\\^=_][^$]*\$|\\[(\[]|\$[a-zA-Z]\$")
 _CODE = re.compile(r"```|^[^\S\n]*(?:def|class|function) \w+ ?[(:]", re.MULTILINE)
 _LATEX = re.compile(r"\$[^$\s]{0,200}[^$\s]\$|\$[^$\s][^$]{0,200}[^$\s]\$|\\frac|\[asy\]")
-_PROVING = re.compile(r"(?:^|[.,?] |and )(?:[Pp]rove|[Ss]how) that ", re.MULTILINE)
+_CHECKING = re.compile(
+    r"(?i)\b(?:(?:prove|show|verify) that|proof (?:of|that)|are you sure|double-check"
+    r"|find all \w+(?: \w+)? (?:such|with|for))\b"
+)
+"""With tools, where a bare "check" or "confirm" is as a rule the name of a call."""
 _CAUTION = 2.0
 _MANY_FIGURES = 6  # which an open request may want worked through one by one
 _MOST_FIELDS = 100
@@ -77,6 +84,8 @@ def need_of(request: Request) -> Need:
     turns = request.turns
     if request.tools and len(turns) == 1:  # a transcript, of which the tools' own text is no question
         turns = tuple(turns_in(_shortened(turns[0].text)))
+    trailing = [*takewhile(lambda turn: turn.role in ("system", "developer"), reversed(turns))]
+    turns = (*reversed(trailing), *turns[: len(turns) - len(trailing)])  # orders may follow the question
     last = [turn.text for turn in takewhile(lambda turn: turn.role == "user", reversed(turns))]
     whole = "\n".join(reversed(last))
     question, earlier = (
@@ -85,12 +94,13 @@ def need_of(request: Request) -> Need:
     )
     orders = [_shortened(turn.text) for turn in earlier[:1] + earlier[1:][-_MOST_TURNS:]]
     work = asks.work_in(question)
-    if EFFORT in work or any(map(_HIGH_EFFORT.search, (question, *orders))):
+    latest = next((_shortened(turn.text) for turn in reversed(turns) if turn.role == "user"), "")
+    if EFFORT in work or any(map(_HIGH_EFFORT.search, (latest, *orders))):
         return Need(barred="the request asks for high effort")
     traits = _traits(question, work)
     if request.tools:
         steps = parts_of(parts.calls_in(question))
-        least = CHECKED * bool(_PROVING.search(question))
+        least = CHECKED * bool(_CHECKING.search(question))
         return Need("call", answerable=True, least=least, parts=steps, traits=traits)
     plain = question is whole and UNREADABLE not in question and _holds_one_value(request.schema)
     ordered = len(earlier) > len(orders) or not all(map(_leaves_no_order, earlier))

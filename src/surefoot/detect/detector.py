@@ -90,7 +90,7 @@ class Head:
     def unpack(cls, numbers: dict[str, Any], arrays: archive.Arrays, lead: str, size: int) -> "Head":
         inner, inner_bias, outer = (arrays[lead + layer] for layer in ("inner", "inner_bias", "outer"))
         head = cls(inner, inner_bias, outer, float(numbers["bias"]), float(numbers["threshold"]))
-        head.chance(np.zeros(size))  # raises if the shapes don't fit
+        archive.require(math.isfinite(head.logit(np.zeros(size))))  # which raises if the shapes don't fit
         return head
 
 

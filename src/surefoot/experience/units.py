@@ -31,7 +31,7 @@ class Unit(Recheck):
     chance: float = 1.0
     """The probability with which it was sampled. It counts for the inverse of that."""
     partial: bool = False
-    """Whether steering could have kept other checks of its thought from running. If so, it says nothing of the risk."""
+    """Whether steering could have kept other checks of its thought from running."""
 
     def __post_init__(self) -> None:
         for name in ("id", "onset", "before", "after", "problem", "model", "labeller"):

@@ -58,6 +58,8 @@ def read(path: Path, kind: str, newest: int) -> Iterator[tuple[dict[str, Any], A
         zlib.error,
         OSError,
         EOFError,
+        ArithmeticError,
+        AttributeError,
         LookupError,
         TypeError,
         ValueError,

@@ -21,6 +21,8 @@ from surefoot.text.splitter import reply_in, thought_start
 
 REACH = 300
 """Characters before a probe in which a recorded one may stand for it."""
+PROBE_COST = 60
+"""Characters that an estimate charges for a probe, which are about 20 tokens."""
 Answerer = Callable[[Probe], TrialAnswer | None]
 _WORD = re.compile(r"\s*\S+|\s+")
 _CLOSERS = "".join(dict.fromkeys(closer for each in FORMATS for closer in each.closers[:1]))

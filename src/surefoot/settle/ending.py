@@ -9,7 +9,7 @@ from surefoot.control.protocols import Estimate
 from surefoot.control.request import Request
 from surefoot.control.scope import Kind, Need, need_of
 from surefoot.settle import features
-from surefoot.settle.fit import LATE, Fit, Rule, score
+from surefoot.settle.fit import Fit, Rule, score
 from surefoot.settle.watch import Watch
 
 _PLANNED = "My plan is settled, so I will write the whole reply now."
@@ -88,7 +88,7 @@ class EndWhenSettled(Observe):
             return self._by_text(thought, logit, bool(estimate))
         if is_due(self._watch.need.kind, step.reflection, logit, end - self._start, self._asked):
             return self._by_probe(thought, rules.probed, logit, bool(estimate))
-        if self._unanswered:
+        if self._unanswered or not thought.can_probe:
             return self._by_text(thought, logit, bool(estimate))
         return Keep(f"it is too soon to ask: {_risk(logit)}") if estimate else None
 
@@ -98,7 +98,7 @@ class EndWhenSettled(Observe):
 
     def _by_text(self, thought: Thought, logit: float, explain: bool) -> Move | None:
         if self._is_settled(logit, thought, 0) and not self._unsure:
-            return self._end(thought, f"the text shows that the thought has settled: {_risk(logit)}")
+            return self._settle(thought, logit, 0, f"by its text, {_risk(logit)}")
         if not explain:
             return None
         return Keep("the model was not sure, and can't be asked again" if self._unsure else _risk(logit))
@@ -119,10 +119,14 @@ class EndWhenSettled(Observe):
             else f"is {'not ' * (not sure)}sure ({trial.confidence:.3f})"
         )
         if self._is_settled(logit, thought, 1) and consents(need.kind, trial):
-            return self._end(
-                thought, f"the model {told}, and {_risk(logit)}", None if sure or at < LATE else NO_PROGRESS
-            )
+            return self._settle(thought, logit, 1, f"the model {told}, and {_risk(logit)}")
         return Keep(f"the model {told}, and {_risk(logit)}")
+
+    def _settle(self, thought: Thought, logit: float, rule: int, reason: str) -> End:
+        """It is told that it has settled only if the estimate says so, without the late limit."""
+        if logit + self.need(thought.request).caution < self._cutoffs[rule]:
+            return self._end(thought, reason)
+        return self._end(thought, f"the thought has run long, and {reason}", NO_PROGRESS)
 
     def _end(self, thought: Thought, reason: str, text: str | None = None) -> End:
         sentence = thought.sentence

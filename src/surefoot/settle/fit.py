@@ -95,6 +95,7 @@ class Fit:
                 lead, numbers = f"{kind}.{name}.", header["scope"][kind][name]
                 bound = Bound(int(numbers["problems"]), arrays[f"{lead}cutoffs"], arrays[f"{lead}losses"])
                 archive.require(bound.cutoffs.ndim == 1 and bound.cutoffs.shape == bound.losses.shape)
+                archive.require(bound.cutoffs.dtype.kind == bound.losses.dtype.kind == "f")
                 return Rule(Head.unpack(numbers, arrays, lead, size), bound)
 
             rules = {

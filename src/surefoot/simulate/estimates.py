@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 from surefoot.records.grades import Grades
 from surefoot.records.traces import Trace
 from surefoot.report.statistics import Share, shares
-from surefoot.run.replay import Scene, asks_for_an_answer
+from surefoot.run.replay import PROBE_COST, Scene, asks_for_an_answer
 from surefoot.simulate.methods import SIGNALS, Simulator, why_not
 from surefoot.simulate.playback import Playback, Played
 
-PROBE_COST = 60
-"""Characters, which are about 20 tokens."""
 _FEW_CHANGED = 10  # problems
 _ONLY_PROBES = ("deer", "deer-qwen3", "deer-late", "dynasor")
 Group = tuple[str, str]

@@ -83,7 +83,7 @@ class Playback:
             events = simulate(self._output, self._opened, parts, answer)
             played.decisions.extend(event for event in events if isinstance(event, Decision))
             return played
-        thought = Thought(self._request, format=self._format)
+        thought = Thought(self._request, format=self._format, can_probe=bool(answerer))
         decider = Decider(self, parts.estimator, policy, thought)
         for judging in self._steps(decider, stride if glances else None):
             try:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from string import ascii_lowercase
 
 from surefoot.text import asks
 from surefoot.text import phrasebook as book
 
-_ITEM = re.compile(r"(?<!\S)(?:\(?(\d|[a-h]|i{1,3}|iv)\)|(\d|[a-h])\.(?= )|Q(\d)[.:)])", re.IGNORECASE)
-_SERIES = ("123456789", "abcdefgh", ("i", "ii", "iii", "iv"))
+_ITEM = re.compile(r"(?<!\S)(?:\(?(\d\d?|[a-z]|i{1,3}|iv)\)|(\d\d?|[a-z])\.(?= )|Q(\d\d?)[.:)])", re.IGNORECASE)
+_SERIES = (tuple(map(str, range(1, 100))), ascii_lowercase, ("i", "ii", "iii", "iv"))
 _LETTERED = re.compile(r"(?m)(?:^[ \t\u3000]*\(?([A-Ja-j])(?:[).:]|\u3000)|(?<=\s)\(?([A-J])[).:] )([^\n]{0,80})")
 _PICKING = re.compile(r"\b(?:which|choose|select|option|pick)", re.IGNORECASE)
 _OF_THE_ANSWER = re.compile(r"(?i)\b(?:answer|letter|correct|best|step)\b")
@@ -176,7 +177,10 @@ def parts_of(found: list[str]) -> list[Wording]:
     if len(found) < 2:
         return []
     terms = [_terms(each) for each in found[: MOST_PARTS - 1] + found[MOST_PARTS - 1 :][-1:]]
-    return [each.difference(*terms[:at], *terms[at + 1 :]) | _names(at) for at, each in enumerate(terms)]
+    own = [each.difference(*terms[:at], *terms[at + 1 :]) | _names(at) for at, each in enumerate(terms)]
+    if skipped := found[MOST_PARTS - 1 : -1]:  # the last stands for these too, so it must not be taken for one of them
+        own[-1] = own[-1].difference(_names(MOST_PARTS - 1), *map(_terms, skipped))
+    return own
 
 
 def _items(request: str) -> list[str]:

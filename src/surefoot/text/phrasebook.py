@@ -72,7 +72,8 @@ AND_THEN = re.compile(
 )
 """How they go on to another thing."""
 STANDING_ORDER = re.compile(
-    r"(?<!not )(?<!n't )(?<!never )\b(?:append|accompany|translation|(?:end|finish|close|follow)\b.{0,40} (?:with|by) an?"
+    r"(?<!not )(?<!n't )(?<!never )\b(?:append|accompany|translation"
+    r"|(?:end|finish|close|follow)\b.{0,40} (?:with|by) an?"
     r"|(?:always|also|then|and|,) ?(?:add|attach|include|suggest|offer|write|set)"
     r" (?:me |them )?(?:an?|one|two|three|\d))\b"
     r"|\band then\b|^after (?:each|every|you|answering|solving|the answer)\b"

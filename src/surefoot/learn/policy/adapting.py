@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from surefoot.control.scope import KINDS, Kind, need_of
 from surefoot.errors import SurefootError
-from surefoot.learn.policy.calibration import PROBE_COST, Chances, bound_of, by_probe, by_text, index_of, outcomes
-from surefoot.learn.policy.examples import Example, examples_in
-from surefoot.learn.policy.refitting import FOLDS, refit
+from surefoot.learn.policy.calibration import Chances, bound_of, by_probe, by_text, index_of, outcomes
+from surefoot.learn.policy.examples import FOLDS, Example, examples_in
+from surefoot.learn.policy.refitting import refit
 from surefoot.presets import Steering
 from surefoot.records.grades import grades_of
 from surefoot.records.rows import OnError
 from surefoot.records.traces import Trace
 from surefoot.report import intervals
 from surefoot.report.statistics import Share, shares
-from surefoot.run.replay import scene_of
+from surefoot.run.replay import PROBE_COST, scene_of
 from surefoot.settle import features
 from surefoot.settle.fit import Fit, Rule, Rules
 
@@ -106,7 +106,7 @@ def _finding(kind: Kind, thoughts: Sequence[Chances], shipped: Fit, max_loss: fl
     counts, lengths = np.bincount(problems), np.bincount(problems, [each.example.length for each in thoughts])
 
     def summed(rules_for: Callable[[Example], Rules]) -> list[NDArray[Any]]:
-        played = np.array([play(each, rules_for(each.example), max_loss) for each in thoughts], float)
+        played = np.array([play(each, rules_for(each.example), max_loss)[:2] for each in thoughts], float)
         return [np.bincount(problems, column) for column in played.T]
 
     def figures(saved: NDArray[Any], lost: NDArray[Any]) -> HeldOut:
@@ -127,6 +127,9 @@ def _finding(kind: Kind, thoughts: Sequence[Chances], shipped: Fit, max_loss: fl
     if not won and _ends(old.lost)[1] > max_loss:
         why += ". The shipped ones clearly lose too much here, so serve with a lower --max-loss"
     own = _fitted(thoughts, start, max_loss) if won else None
+    if own and own.probed and kind == "call":
+        alone = figures(*summed(lambda example: without[example.fold(FOLDS)]._replace(probed=None)))
+        why += f". The proxy makes no probes in a chat with tools, where they save {alone.saved.spell()}"
     return Finding(kind, len(thoughts), len(counts), old, new, own, why, unprobed)
 
 
@@ -187,8 +190,8 @@ def _cost(example: Example, rows: NDArray[Any]) -> int:
     return PROBE_COST * len(rows) + sum(len(trial.text) for trial in written)
 
 
-def play(thought: Chances, rules: Rules, max_loss: float) -> tuple[int, bool]:
-    """The characters that `EndWhenSettled` would save, and whether it would lose the answer."""
+def play(thought: Chances, rules: Rules, max_loss: float) -> tuple[int, bool, bool]:
+    """The characters that `EndWhenSettled` would save, and whether it would lose the answer, or gain it."""
     example, logits, rows = thought.example, rules.text.head.logits(thought.inputs), np.zeros(0, int)
     settled = example.free & (example.scores(logits) < rules.text.bound.cutoff(max_loss))
     cutoff = rules.probed.bound.cutoff(max_loss) if rules.probed else -math.inf
@@ -199,6 +202,7 @@ def play(thought: Chances, rules: Rules, max_loss: float) -> tuple[int, bool]:
         scores = example.scores(rules.probed.head.logits(asked.inputs), rows)
         settled[rows] = asked.allowed & (scores < cutoff)
     if not len(ended := np.flatnonzero(settled | example.looping)):
-        return -_cost(example, rows), False
+        return -_cost(example, rows), False, False
     row = ended[0]
-    return int(example.length - example.ends[row]) - _cost(example, rows[rows <= row]), bool(example.lost[row])
+    saved = int(example.length - example.ends[row]) - _cost(example, rows[rows <= row])
+    return saved, bool(example.lost[row]), bool(example.right_if_ended[row] and not example.right)

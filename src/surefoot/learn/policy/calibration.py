@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.learn.policy.examples import Example
+from surefoot.run.replay import PROBE_COST
 from surefoot.settle import features
 from surefoot.settle.ending import consents, is_due
 from surefoot.settle.fit import Bound
@@ -14,8 +15,6 @@ from surefoot.settle.fit import Bound
 CUTOFFS = np.arange(-240, 1) / 20
 _LENIENCY = 4 / 3
 """A margin on losses where an ending counts as right if the next trial answer is, which flatters it."""
-PROBE_COST = 60
-"""Characters, as `replay` counts them."""
 
 
 class Chances(NamedTuple):
@@ -83,10 +82,13 @@ def bound_of(examples: Sequence[Example], held_out: Sequence[Outcomes]) -> Bound
     """`held_out` is by fits that saw nothing of each thought's problem.
 
     Thoughts of one problem are far from independent, so the allowance for a new one is a problem's worth of losses.
+    Where problems have unlike numbers of thoughts, the higher of the means by thought and by problem counts.
     """
-    problems = len({example.problem for example in examples})
+    of_problem = np.unique([example.problem for example in examples], return_inverse=True)[1]
+    counts = np.bincount(of_problem)
+    problems, losses = len(counts), np.array([each.lost for each in held_out])
     lenient = 2 * sum(example.lenient for example in examples) > len(examples)
-    lost = np.maximum.accumulate(np.mean([each.lost for each in held_out], axis=0))
+    lost = np.maximum.accumulate(np.maximum(losses.mean(axis=0), 1 / counts[of_problem] @ losses / problems))
     return Bound(problems, CUTOFFS, (problems * lost + 1) / (problems + 1) * (_LENIENCY if lenient else 1))
 
 

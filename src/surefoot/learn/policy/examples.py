@@ -17,10 +17,12 @@ from surefoot.control.scope import Kind
 from surefoot.experience.estimators import Regression
 from surefoot.presets import Steering
 from surefoot.records.grades import Grades, grades_of
-from surefoot.records.traces import RecordedProbe, Trace
+from surefoot.records.traces import DEER, RecordedProbe, Trace
 from surefoot.run.replay import recorded_answers, scene_of, simulate
 from surefoot.settle.fit import score
 from surefoot.settle.watch import Step, Watch
+
+FOLDS = 5
 
 
 @dataclass
@@ -58,7 +60,7 @@ class Example:
 
     @property
     def has_confidences(self) -> bool:
-        return any(probe.confidence is not None for probe in self.probes)
+        return any(probe.kind == DEER and probe.confidence is not None for probe in self.probes)
 
     def scores(self, logits: NDArray[Any], rows: Any = slice(None)) -> NDArray[Any]:
         """What is set against a cutoff, at these sentences."""

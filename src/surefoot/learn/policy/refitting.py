@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from surefoot.detect.detector import Head
 from surefoot.experience.fitting.logistic import sigmoid
 from surefoot.learn.policy.calibration import Chances
+from surefoot.learn.policy.examples import FOLDS
 
-FOLDS = 5
 _RIDGES = (300.0, 30.0, 3.0)
 _WORTH = 5
 """How many independent cases all the sentences of one problem count for."""

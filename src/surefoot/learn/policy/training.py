@@ -11,12 +11,11 @@ from sklearn.linear_model import LogisticRegression
 from surefoot.control.scope import KINDS, VALUES, Kind
 from surefoot.detect.detector import Cues, Head
 from surefoot.learn.policy.calibration import Chances, Outcomes, bound_of, by_probe, by_text, outcomes
-from surefoot.learn.policy.examples import Example
+from surefoot.learn.policy.examples import FOLDS, Example
 from surefoot.learn.train.detector import fit_head, matrix_of, rounded
 from surefoot.settle import features
 from surefoot.settle.fit import Bound, Fit, Rule, Rules
 
-FOLDS = 5
 _TEXT: dict[str, Any] = {"penalty": 0.3, "hidden_layer_sizes": (12,), "max_iter": 8, "batch_size": 512}
 _PROBES: dict[str, Any] = {"penalty": 0.1, "hidden_layer_sizes": (6,), "max_iter": 15}
 _TOO_FEW: dict[Kind, Kind] = {"code": "open", "short": "choice"}
