@@ -56,7 +56,7 @@ async def test_the_example_in_eval_with_an_argument_and_once_it_has_been_edited(
         methods = (await documented("eval", upstream.url))["methods"]
         assert methods["twice:Twice"]["tokens"] != methods["twice:Twice:sure=0.99"]["tokens"]
         got = await first(upstream, tmp_path, "twice:Twice,twice:Twice:sure=0.99")
-        assert [CLOSING in each.text for each in got.values()] == [False, True, False]
+        assert [CLOSING in each.text for _, each in sorted(got.items())] == [False, True, False]
         Path("twice.py").write_text(EXAMPLE.replace("0.9", "0.5"))
         with pytest.raises(SurefootError, match="source"):
             await first(upstream, tmp_path, "twice:Twice")

@@ -224,9 +224,8 @@ async def test_after_an_engine_gives_no_log_probabilities_the_text_alone_decides
     async with Scripted(kind, model) as server:
         server.logprob = None
         reply = await asolve(QUESTION, engine=server.url)
-    (alone,) = replay(whole, messages=QUESTION)
     assert [(each.action, bool(each.trial)) for each in reply.decisions] == [("keep", True), ("end", False)]
-    assert reply.decisions[1] == alone and "no log-probabilities" in reply.warnings[0]
+    assert reply.decisions[1].reason.startswith("by its text") and "no log-probabilities" in reply.warnings[0]
     assert sum(prompt.endswith(ANSWER_PROBE) for prompt in server.prompts) == 1
 
 

@@ -92,7 +92,7 @@ async def test_an_engine_without_logprobs_is_probed_once_and_then_the_text_decid
 )
 async def test_a_probe_is_made_only_where_it_speaks_for_the_request(options, fields, reason, monkeypatch):
     readings = []
-    for module in ("settle.watch", "serve.needs"):
+    for module in ("settle.watch", "settle.ending"):
         monkeypatch.setattr(f"surefoot.{module}.need_of", lambda request: readings.append(1) or need_of(request))
     async with serving(upstream := upstream_of(pause=0.2), **options) as proxy:
         got = await proxy.ask(**fields)

@@ -105,7 +105,7 @@ def _simulate(scene: Scene, steering: Steering) -> tuple[list[Event], Probes]:
             probes.append((probe.at or 0, trial))
         return trial
 
-    return simulate(scene.output, scene.opened, steering.parts(scene.request), answer), probes
+    return simulate(scene.output, scene.opened, steering.parts(scene.request), answer if recorded else None), probes
 
 
 def _compare(

@@ -78,16 +78,17 @@ class Watch:
         return " also " in sentence.text and bool(ALSO_ASKED.search(sentence.text.lower()))
 
     def _held(self, thought: Thought) -> str:
+        """A hold that has lasted from the start names the request, which is how the proxy's learner knows it."""
         need, end = self.need, thought.sentence.end
         if need.barred:
             return need.barred
         if self._agenda.left:
             return "the thought has not come to every part of the request"
-        if end < self._busy_until:
-            return "the thought has only just come to something new"
         if need.least == CHECKED and (end - self._begun < CHECKED or thought.rechecks < _CHECKS):
             return "the request needs the work to be checked"
-        return "the request may need more than a first answer" * (end - self._begun < need.least)
+        if end - self._begun < need.least:
+            return "the request may need more than a first answer"
+        return "the thought has only just come to something new" * (end < self._busy_until)
 
     def _repeated(self, text: str, end: int) -> int:
         """Characters since the last sentence that had not been written twice before."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from surefoot.cli.shared.terminal import show
 from surefoot.report.statistics import Share
-from surefoot.simulate.estimates import ALL, PROBE_COST, Estimates, Figures
+from surefoot.run.replay import PROBE_COST
+from surefoot.simulate.estimates import ALL, Estimates, Figures
 
 _LEGEND = (
     "These are estimates from recorded thoughts, with 95% intervals by problem: only a live run shows what is saved.",
