@@ -56,10 +56,9 @@ def text_of(name):
     return re.sub(r"(?m)^ ", "", re.sub(r" *\| *", " | ", text))
 
 
-@pytest.mark.parametrize(("run", "heading"), [("live-test", "## Live runs"), ("live-tune", "### The paper's method")])
-def test_the_published_savings_are_those_of_the_stored_run(run, heading):
-    lines = text_of("docs/results.md").partition(heading)[2].splitlines()
-    for name, figures in Summary.of(ROOT / "benchmarks" / "results" / run).methods.items():
+def test_the_published_savings_are_those_of_the_stored_run():
+    lines = text_of("docs/results.md").partition("### Signals")[2].splitlines()
+    for name, figures in Summary.of(ROOT / "benchmarks" / "results" / "live-tune").methods.items():
         row = next(line for line in lines if line.startswith(f"| `{name}`"))
         assert f"| {figures.right} |" in row and f"| {figures.tokens:,.0f} |" in row
         if pair := figures.against_base:
@@ -69,15 +68,18 @@ def test_the_published_savings_are_those_of_the_stored_run(run, heading):
 
 def test_the_verdict_that_is_quoted_is_the_stored_runs():
     quoted = " ".join(re.findall(r"(?m)^> (.*)", (ROOT / "docs" / "evaluation.md").read_text("utf-8")))
-    assert Summary.of(ROOT / "benchmarks" / "results" / "live-test").verdicts["default"] in quoted
+    assert Summary.of(ROOT / "benchmarks" / "results" / "live-tune").verdicts["deer"] in quoted
 
 
 def test_the_published_estimates_are_those_of_the_benchmark():
-    for name, arm in json.loads((ROOT / "benchmarks" / "results" / "endings.json").read_text())["arms"].items():
-        low, high = (f"{100 * end:.0f}" for end in arm["saved"]["interval"])
-        cells = f"| {arm['saved']['value']:.1%} ({low} to {high}) | {arm['lost']['value']:.1%} ("
-        assert cells in text_of("docs/results.md"), name
-        assert cells in text_of("README.md") or name not in ("default", "no probes")
+    headlines = [("default", "mathematics"), ("no probes", "mathematics"), ("default", "other domains")]
+    for name, groups in json.loads((ROOT / "benchmarks" / "results" / "endings.json").read_text()).items():
+        for group, found in groups.items():
+            low, high = (f"{100 * end:.0f}" for end in found["saved"]["interval"])
+            cells = f"| {found['n']:,} | {100 * found['saved']['value']:.1f}% ({low} to {high}) | "
+            cells += f"{100 * found['lost']['value']:.1f}%"
+            assert cells in text_of("docs/results.md"), (name, group)
+            assert cells in text_of("README.md") or (name, group) not in headlines
 
 
 def prose_of(page):

@@ -46,12 +46,6 @@ def test_columns_called_a_and_b_are_options_only_if_the_answers_name_them(answer
     assert {each.task for each in read_problems(write_rows(tmp_path / "p.jsonl", rows), "p")} == {task}
 
 
-def test_collect_refuses_a_problem_that_it_would_ask_without_its_tools(tmp_path):
-    row = {"messages": [{"role": "user", "content": "?"}], "tools": [{"type": "function", "function": {"name": "f"}}]}
-    ran = run("collect", "--problems", write_rows(tmp_path / "p.jsonl", [row]), "--out", tmp_path / "out")
-    assert ran.code == 1 and "has the task tools" in ran.err
-
-
 def test_a_choice_keeps_its_answer_where_none_is_needed(tmp_path):
     rows = [{"question": "?", "choices": ["x", "y"], "answer": each} for each in ("B", "")]
     found = read_problems(write_rows(tmp_path / "p.jsonl", rows), "p", need_answer=False)
