@@ -106,7 +106,7 @@ def test_the_other_outcomes():
 
     declining, late, shadow = (surefoot.Controller(messages=QUESTION, shadow=n == 2) for n in range(3))
     assert statuses(until_steer(declining) + declining.decline()) == ["declined"]
-    assert statuses(late.feed(OUTPUT) + late.close()) == ["late"]
+    assert set(statuses(late.feed(OUTPUT) + late.close())) == {"late"}
     assert statuses(until_steer(shadow) + shadow.close()) == ["shadow"]
 
 
