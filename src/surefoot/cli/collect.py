@@ -21,14 +21,7 @@ from surefoot.records.outputs import require_apart
 
 @click.command("collect")
 @stages.out
-@click.option(
-    "--from",
-    "sources",
-    multiple=True,
-    type=click.Path(path_type=Path, readable=False),
-    metavar="PATH",
-    help="Import, and run no model: traces as `replay` reads them, a proxy's record, or an eval's folder.",
-)
+@stages.sources("Import, and run no model: traces as `replay` reads them, a proxy's record, or an eval's folder.")
 @click.option("--limit", type=stages.COUNT, help="Only so many problems, or traces, of each source.")
 @click.option(
     "--probes", is_flag=True, help="Record graded trial answers along each thought, for `replay` and `learn`."

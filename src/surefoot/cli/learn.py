@@ -16,7 +16,7 @@ import click
 from surefoot.cli.pool import print_counts, print_health
 from surefoot.cli.shared import grading, options, outputs, stages
 from surefoot.cli.shared.running import resumable
-from surefoot.cli.shared.terminal import Complaints, notify, show
+from surefoot.cli.shared.terminal import Complaints, notify, show, show_columns
 from surefoot.engines.base import Engine
 from surefoot.engines.network import server_root, without_credentials
 from surefoot.errors import SurefootError
@@ -49,14 +49,7 @@ _LEGEND = (
 
 @click.command("learn")
 @stages.out
-@click.option(
-    "--from",
-    "sources",
-    multiple=True,
-    type=click.Path(path_type=Path, readable=False),
-    metavar="PATH",
-    help="Fit on traces that have trial answers or `settled` labels. Without --problems, no model is run.",
-)
+@stages.sources("Fit on traces that have trial answers or `settled` labels. Without --problems, no model is run.")
 @options.setting("max_loss", "The share of answers that may be lost, at which policies are compared. By default 0.02.")
 @click.option("--limit", type=stages.COUNT, help="Problems of each set, by default 500, and traces of each --from.")
 @stages.collecting
@@ -140,9 +133,7 @@ def _print_finding(finding: Finding) -> None:
     rows = [["rules", "saved", "lost"]]
     for name, figures in (("shipped", finding.shipped), ("own", finding.own)):
         rows += [[name, figures.saved.spell(), figures.lost.spell()]] if figures else []
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        show("  " + "   ".join(map(str.ljust, row, widths)).rstrip())
+    show_columns(rows)
     if finding.rules:
         show(f"  Its own rules win, {'with' if finding.rules.probed else 'without'} probes: {finding.why}.")
     else:

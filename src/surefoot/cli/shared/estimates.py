@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from surefoot.cli.shared.terminal import show
+from surefoot.cli.shared.terminal import show, show_columns
 from surefoot.report.statistics import Share
 from surefoot.run.replay import PROBE_COST
 from surefoot.simulate.estimates import ALL, Estimates, Figures
@@ -54,9 +54,7 @@ def print_estimates(estimates: Estimates, names: Sequence[str]) -> None:
         rows = [["method", "saved", "lost", "net"]]
         for name, each in zip(found, group, strict=True):
             rows.append([name, *(share.spell() if share else "unknown" for share in (each.saved, each.lost, each.net))])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            show("  " + "   ".join(map(str.ljust, row, widths)).rstrip())
+        show_columns(rows)
         show("")
     cannot = [f"{name} can't be simulated: {estimates.why_not(name)}." for name in names if name not in found]
     for line in (*cannot, *_notes(estimates, names), *_LEGEND * any(found.values())):

@@ -1,28 +1,20 @@
 """The options that say how answers are graded."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import click
 
+from surefoot.cli.shared.options import together
 from surefoot.grading.own import OwnGrader
 from surefoot.records.problems import TASKS
 
-F = TypeVar("F", bound=Callable[..., Any])
 run_code = click.option("--run-code", is_flag=True, help="Run the model's code against its tests. This is no sandbox.")
 task = click.option("--task", type=click.Choice(TASKS), help="The kind of problem. By default the columns tell.")
-
-
-def options(command: F) -> F:
-    for option in (
-        run_code,
-        click.option(
-            "--grader",
-            metavar="MODULE:FUNCTION",
-            callback=lambda _, __, spelled: OwnGrader(spelled) if spelled else None,
-            help="Your own grader, which is given the answer and the row, and returns True or False.",
-        ),
-        task,
-    ):
-        command = option(command)
-    return command
+options = together(
+    task,
+    click.option(
+        "--grader",
+        metavar="MODULE:FUNCTION",
+        callback=lambda _, __, spelled: OwnGrader(spelled) if spelled else None,
+        help="Your own grader, which is given the answer and the row, and returns True or False.",
+    ),
+    run_code,
+)

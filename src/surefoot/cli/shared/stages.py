@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from itertools import islice
@@ -35,6 +36,11 @@ COUNT = click.IntRange(1)
 NEARLY_DONE, _FEW = 3, 0.02
 """The exit status when no more than that share of the traces failed."""
 _NOT_ADDED = {"known": "there already", "no thinking": "without thinking"}
+
+
+def sources(help: str) -> Callable[[options.F], options.F]:
+    kind = click.Path(path_type=Path, readable=False)
+    return click.option("--from", "sources", multiple=True, type=kind, metavar="PATH", help=help)
 
 
 def _price(_: click.Context, __: click.Parameter, given: str | None) -> tuple[float, float] | None:

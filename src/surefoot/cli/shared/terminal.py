@@ -43,3 +43,9 @@ class Complaints:
         if self.count > _COMPLAINTS:
             notify(f"{self.count - _COMPLAINTS} more broken lines were skipped.")
         return 1 if self.count else 0
+
+
+def show_columns(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        show("  " + "   ".join(map(str.ljust, row, widths)).rstrip())
