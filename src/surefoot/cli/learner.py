@@ -9,12 +9,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from surefoot.errors import SurefootError
 from surefoot.evaluate.store import locked
 from surefoot.records.lessons import LearnFolder, drop, lessons_in
 from surefoot.records.rows import Row
+from surefoot.serve.children import kept_running
 from surefoot.serve.observe.log import log
 from surefoot.text.formats import OWN, Format, use_own
 
@@ -28,11 +30,23 @@ _SETTLE_SECONDS = 1.0  # for a worker that had the file open as it was renamed
 
 @contextmanager
 def learning(lessons: LearnFolder) -> Iterator[None]:
+    process: BaseProcess
+
+    def start() -> None:
+        nonlocal process
+        new = multiprocessing.get_context("spawn").Process(target=_keep_learning, args=(lessons, OWN), daemon=True)
+        new.start()
+        process = new
+
+    def ended() -> int | None:
+        process.join()
+        return process.exitcode
+
     with locked(lessons.path, "proxy"):
-        process = multiprocessing.get_context("spawn").Process(target=_keep_learning, args=(lessons, OWN), daemon=True)
-        process.start()
+        start()
         try:
-            yield
+            with kept_running("learner", start, ended):
+                yield
         finally:
             process.terminate()  # a round that is cut short is done again at the next start
             process.join()

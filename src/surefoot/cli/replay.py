@@ -16,7 +16,7 @@ from surefoot.control.probes import Probe
 from surefoot.errors import SurefootError
 from surefoot.presets import DATA, Steering, policy_file
 from surefoot.records.served import located
-from surefoot.records.traces import Trace, read_traces
+from surefoot.records.traces import Trace, read_traces, too_deep
 from surefoot.run.replay import Scene, recorded_answers, scene_of, simulate
 
 Fields = dict[str, Any]
@@ -90,10 +90,13 @@ def _scenes(file: Path, question: str | None, skip: Complaints) -> Iterator[tupl
     for trace in read_traces(file, skip):
         try:
             happened = list(located(trace.record, trace.where)) if trace.record else []
+            scene = scene_of(trace, happened, question)
         except SurefootError as error:
-            skip(error)
+            skip(error if trace.where in str(error) else SurefootError(f"{trace.where}: {error}"))
+        except RecursionError:
+            skip(too_deep(trace.where))
         else:
-            yield trace, happened, scene_of(trace, happened, question)
+            yield trace, happened, scene
 
 
 def _simulate(scene: Scene, steering: Steering) -> tuple[list[Event], Probes]:

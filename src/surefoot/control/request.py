@@ -1,12 +1,13 @@
 """What a model was asked, in the one form that a policy reads."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from surefoot.errors import SurefootError
 from surefoot.text.turns import UNREADABLE, Turn, shows_tools, turns_in
 
+T = TypeVar("T")
 Messages = Sequence[Mapping[str, Any]]
 LONGEST = 200_000
 """Characters of a conversation. Of a longer one, only the start and the end are searched for markers."""
@@ -22,6 +23,14 @@ class Request:
     schema: Mapping[str, Any] | None = None
     """The JSON schema that the answer must fit. Empty if the answer is constrained in some other way."""
     effort: str | None = None
+    _readings: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def read_once(self, reader: Callable[["Request"], T]) -> T:
+        """For a slow reading, which every choice and policy of the request can share."""
+        if reader not in self._readings:
+            self._readings[reader] = reader(self)
+        reading: T = self._readings[reader]
+        return reading
 
     @classmethod
     def of(

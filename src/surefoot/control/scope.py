@@ -80,6 +80,10 @@ def why_barred(request: Request) -> str:
 
 
 def need_of(request: Request) -> Need:
+    return request.read_once(_need_of)
+
+
+def _need_of(request: Request) -> Need:
     if barred := why_barred(request):
         return Need(barred=barred)
     turns = request.turns

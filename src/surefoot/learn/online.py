@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.detect.detector import StackedDetector
-from surefoot.errors import SurefootError
 from surefoot.experience import combine
 from surefoot.experience.pool import VERSION, Experience, Pool, credit_of, experience_of
 from surefoot.experience.privacy import without_text
@@ -122,7 +121,7 @@ def _units_of(replies: Iterable[Row], detector: StackedDetector) -> tuple[list[U
     for reply in replies:
         try:
             units |= {unit.id: unit for unit in units_in(reply, detector)}
-        except (SurefootError, KeyError, TypeError):
+        except Exception:  # whatever is wrong with it, it would fail every round, and hold back the others
             unusable += 1
     return list(units.values()), unusable
 

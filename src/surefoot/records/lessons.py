@@ -87,7 +87,10 @@ def _parsed(line: bytes) -> Any:
 
 
 def _is_lesson(fields: Any) -> bool:
-    return isinstance(fields, dict) and isinstance(fields.get("model"), str) and isinstance(fields.get("files"), dict)
+    match fields:
+        case {"model": str(), "files": dict(files)}:
+            return all(isinstance(file, str | None) for file in files.values())
+    return False
 
 
 def _holds_only_lessons(path: Path) -> bool:

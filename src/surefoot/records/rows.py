@@ -71,15 +71,28 @@ def read_rows(path: Path, on_error: OnError = fail, plain: str | None = None) ->
         elif plain and start and not named_json and not re.search(r'^\s*\{\s*"', start, re.MULTILINE):
             yield Row(name, 1, {plain: _valid(_read_rest(head, file, name), name)})
         else:
-            yield from _lines(lines_of(file, name, head), name, on_error)
+            yield from _lines(lines_of(file, name, head, on_error), name, on_error)
 
 
-def lines_of(file: TextIO, name: str, head: Iterable[str] = ()) -> Iterator[str]:
-    """The lines in `head`, and then the file's. A small gzip may hold an endless line, or endless blank ones."""
+def lines_of(file: TextIO, name: str, head: Iterable[str] = (), on_error: OnError = fail) -> Iterator[str]:
+    """The lines in `head`, and then the file's. A small gzip may hold an endless line, or endless blank ones.
+
+    A line that is too long goes to `on_error`, and comes out empty.
+    """
     blank = size = 0
-    for number, line in enumerate(chain(head, iter(lambda: file.readline(MAX_LINE + 1), "")), 1):
-        if len(line) > MAX_LINE:
-            raise SurefootError(f"{name}, line {number}: the line is over {MAX_LINE >> 20} MB, which is the limit.")
+    pieces = chain(head, iter(lambda: file.readline(MAX_LINE + 1), ""))
+    for number, line in enumerate(pieces, 1):
+        if (length := len(line)) > MAX_LINE:
+            error = SurefootError(f"{name}, line {number}: the line is over {MAX_LINE >> 20} MB, which is the limit.")
+            if line.isspace():
+                raise error
+            on_error(error)
+            while line and not line.endswith(("\n", "\r")):
+                if (length := length + len(line := next(pieces, ""))) > MAX_WHOLE:
+                    raise SurefootError(
+                        f"{name}, line {number}: nothing is read past {MAX_WHOLE >> 20} MB of one line."
+                    )
+            line = ""
         blank, size = (blank + 1, size + len(line)) if line.isspace() else (0, 0)
         if blank > _MAX_BLANK or size > MAX_LINE:
             raise SurefootError(f"{name}, line {number - blank + 1}: the blank space from here on is over the limit.")

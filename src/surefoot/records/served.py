@@ -13,6 +13,8 @@ def located(record: dict[str, Any], where: str) -> Iterator[dict[str, Any]]:
     thinking, decisions, at = record.get("thinking") or "", record.get("decisions", []), 0
     if record.get("version") != VERSION:
         raise SurefootError(f"{where} has a format that this release lacks: upgrade surefoot.")
+    if not isinstance(thinking, str):
+        raise SurefootError(f"{where}: 'thinking' must be a string.")
     if not isinstance(decisions, list) or not all(map(_is_decision, decisions)):
         raise SurefootError(f"{where}: 'decisions' must be a list of objects with 'sentence' and 'action'.")
     injected = iter(_injected(record))

@@ -74,8 +74,14 @@ def trace_rows(path: Path, on_error: OnError = fail) -> Iterator[Row]:
             rows = [row] if row.fields.get("format") == served.FORMAT else flattened(row)
         except SurefootError as error:
             on_error(error)
+        except RecursionError:
+            on_error(too_deep(row.where))
         else:
             yield from rows
+
+
+def too_deep(where: str) -> SurefootError:
+    return SurefootError(f"{where}: the JSON is nested too deeply.")
 
 
 def _rows(path: Path, on_error: OnError) -> Iterator[Row]:
@@ -128,6 +134,9 @@ def read_traces(path: Path, on_error: OnError = fail) -> Iterator[Trace]:
             text, request, probes = text_of(row), _request_of(row), _probes_of(row)
         except SurefootError as error:
             report(error)
+            continue
+        except RecursionError:
+            report(too_deep(row.where))
             continue
         empty = False
         given = row.fields.get("id")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -13,7 +13,6 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from surefoot.errors import EngineError
-from surefoot.run.tasks import aside
 from surefoot.serve.apis import api_of
 from surefoot.serve.client import Client
 from surefoot.serve.dispatch import Dispatch
@@ -32,6 +31,7 @@ IDLE_SECONDS = 75.0  # longer than the 60 of most load balancers
 _LAST_WORD_SECONDS = 1.0
 _LONGEST_LINE = 64 << 10
 _MOST_ESTIMATES = 1024
+_EMBEDDED = "embedded"  # its label, since its address changes
 
 
 class Proxy:
@@ -46,6 +46,9 @@ class Proxy:
         self._estimates: set[asyncio.Task[None]] = set()
         self._spoken: set[int] = set()  # ids of the connections that have made a request
         self._estimating = asyncio.Lock()
+        self._engine_news: asyncio.Queue[Settings | None] = asyncio.Queue()
+        self._engine_gone = False
+        self._stranded: set[asyncio.Task[object]] = set()  # the requests that were open when it died
         self._reload_now = asyncio.Event()
         self._draining = self._stopping = False
         self._deadline = float("inf")
@@ -69,7 +72,8 @@ class Proxy:
             logger=logger,
         )
         await self._runner.setup()
-        self._background = list(map(asyncio.create_task, (self.fleet.watch(), self._reload(), self._close_silent())))
+        self._watching = asyncio.create_task(self.fleet.watch())
+        self._background = list(map(asyncio.create_task, (self._follow(), self._reload(), self._close_silent())))
         await self.fleet.surveyed()
         replicas = self.fleet.replicas
         unknown = [name for name in self.settings.models if not any(name in replica.cards for replica in replicas)]
@@ -87,7 +91,7 @@ class Proxy:
         while (self._requests or self._estimates) and monotonic() < self._deadline:
             await asyncio.sleep(0.02)
         self._stopping = True
-        tasks = [*self._requests, *self._estimates, *self._background]
+        tasks = [*self._requests, *self._estimates, *self._background, self._watching]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=2 * _LAST_WORD_SECONDS)
@@ -101,6 +105,27 @@ class Proxy:
 
     def reload(self) -> None:
         self._reload_now.set()
+
+    def follow(self, settings: Settings | None) -> None:
+        """The embedded engine has died, or is back with these settings. Nothing more is sent to where it was."""
+        self._engine_gone = True
+        self._engine_news.put_nowait(settings)
+
+    async def _follow(self) -> None:
+        while True:
+            settings = await self._engine_news.get()
+            self.metrics.up.labels(_EMBEDDED).set(0)
+            tasks = [self._watching, *self._requests, *self._estimates]
+            self._stranded.update(self._requests)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=2 * _LAST_WORD_SECONDS)
+            await self.fleet.close()
+            if settings and self._engine_news.empty():
+                self.settings, self.fleet = settings, Fleet(settings, self._note_replica)
+                self._watching = asyncio.create_task(self.fleet.watch())
+                await self.fleet.surveyed()
+                self._engine_gone = not self._engine_news.empty()
 
     async def _reload(self) -> None:
         while True:
@@ -126,7 +151,7 @@ class Proxy:
 
     def _note_replica(self, replica: Replica) -> None:
         http, kind = replica.http, replica.kind or replica.gateway
-        self.metrics.up.labels(http.name).set(http.up)
+        self.metrics.up.labels(_EMBEDDED if self.settings.model else http.name).set(http.up)
         models = sorted({card.name for card in replica.cards.values()})
         self.log.event("upstream", upstream=http.name, up=http.up, engine=kind and kind.kind, models=models)
         if replica.renamed:
@@ -137,7 +162,7 @@ class Proxy:
         self._spoken.add(id(request.protocol))
         if fault := self._gate.refusal(request.headers, needs_key=False):
             return web.json_response(api_of(request.path).error(fault), status=fault.status)
-        up = sum(replica.http.up for replica in self.fleet.replicas)
+        up = 0 if self._engine_gone else sum(replica.http.up for replica in self.fleet.replicas)
         status = "draining" if self._draining else "ok" if up else "no_upstream"
         body = {"status": status, "upstreams": len(self.fleet.replicas), "up": up}
         return web.json_response(body, status=200 if status == "ok" else 503)
@@ -159,6 +184,7 @@ class Proxy:
             client.abort()
         finally:
             self._requests.discard(task)
+            self._stranded.discard(task)
             self.metrics.open.dec()
             record.seconds = monotonic() - record.started
             record.code = client.response.status if client.started else None
@@ -166,9 +192,12 @@ class Proxy:
         return client.response
 
     async def _answer(self, dispatch: Dispatch, client: Client, record: RequestRecord) -> None:
-        seconds = None
+        seconds, gone = None, self._engine_gone
         try:
-            await dispatch.run(await self._read(client))
+            data = await self._read(client)
+            if gone:
+                raise _restarting()
+            await dispatch.run(data)
             return
         except ProxyError as error:
             fault = error
@@ -177,9 +206,12 @@ class Proxy:
         except ConnectionError:
             raise
         except asyncio.CancelledError:
-            if not self._stopping:
+            if not (self._stopping or asyncio.current_task() in self._stranded):
                 raise
-            fault, seconds = ProxyError(503, "shutting_down", "The proxy is shutting down."), _LAST_WORD_SECONDS
+            fault = ProxyError(503, "shutting_down", "The proxy is shutting down.") if self._stopping else _restarting()
+            seconds = _LAST_WORD_SECONDS
+        except RecursionError:  # a request's own depth has been checked
+            fault = ProxyError(502, "upstream_error", "The upstream sent JSON that is nested too deeply.")
         except Exception as error:
             self.log.event("bug", id=record.id, error=type(error).__name__, at=traceback.format_tb(error.__traceback__))
             fault = ProxyError(500, "internal_error", "The proxy failed on this request.")
@@ -222,7 +254,9 @@ class Proxy:
         entries = await asyncio.to_thread(savings.summarise, self.metrics.registry)
         return web.json_response({"models": [entry | {"summary": savings.sentence(entry)} for entry in entries]})
 
-    def _close_record(self, record: RequestRecord, afterwards: Callable[[], None] | None) -> None:
+    def _close_record(
+        self, record: RequestRecord, afterwards: Callable[[asyncio.Lock], Awaitable[None]] | None
+    ) -> None:
         if afterwards and len(self._estimates) < _MOST_ESTIMATES:
             task = asyncio.create_task(self._estimate(record, afterwards))
             self._estimates.add(task)
@@ -233,14 +267,18 @@ class Proxy:
         self.metrics.count(record)
         self.log.request(record)
 
-    async def _estimate(self, record: RequestRecord, work: Callable[[], None]) -> None:
+    async def _estimate(self, record: RequestRecord, work: Callable[[asyncio.Lock], Awaitable[None]]) -> None:
         try:
-            async with self._estimating:  # more threads would only take the interpreter from the streams
-                await aside(work)
+            await work(self._estimating)
         except Exception as error:
             record.warning, record.choices = f"{type(error).__name__}: {error}", []
             self.metrics.dropped.labels("estimate").inc()
-        self._close_record(record, None)
+        finally:
+            self._close_record(record, None)
+
+
+def _restarting() -> ProxyError:
+    return ProxyError(503, "engine_restarting", "The embedded engine has died, and is being started again.")
 
 
 class _Unquoted(logging.Handler):

@@ -1,21 +1,22 @@
 """One request's way through the proxy: it is read, and then steered, shadowed or forwarded."""
 
-import json
+import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
-import msgspec
 from multidict import CIMultiDict
 
-from surefoot.engines.base import Body
 from surefoot.engines.ollama import Ollama
-from surefoot.errors import SurefootError
+from surefoot.engines.server import Card
+from surefoot.errors import EngineError, SurefootError
 from surefoot.presets import OFF, Steering, check_choice
 from surefoot.run.capabilities import Unsteerable
+from surefoot.run.tasks import aside
 from surefoot.serve.apis import STEERED
 from surefoot.serve.apis.base import ClientRequest
+from surefoot.serve.bodies import STEERED_BYTES, Received, receive
 from surefoot.serve.client import PRESET, Client, passed_on
 from surefoot.serve.errors import ProxyError
 from surefoot.serve.forward import forward
@@ -29,17 +30,13 @@ from surefoot.serve.settings import Settings
 from surefoot.serve.steering import SteeredReply
 
 
-class _Named(msgspec.Struct):
-    model: object = None
-
-
 class Dispatch:
     def __init__(self, settings: Settings, fleet: Fleet, models: Models, client: Client, record: RequestRecord) -> None:
         self._settings, self._fleet, self._models = settings, fleet, models
         self._client, self._record = client, record
         self._places: list[Place] = []
-        self.afterwards: Callable[[], None] | None = None
-        """Slow work that completes the record."""
+        self.afterwards: Callable[[asyncio.Lock], Awaitable[None]] | None = None
+        """Slow work that completes the record. It computes only while it holds the lock."""
         self._headers = passed_on(client.request.headers, "host", "expect", PRESET.lower())
         if settings.replaces_keys:
             for name in ("Authorization", "X-Api-Key"):
@@ -61,64 +58,56 @@ class Dispatch:
             return await client.send(200, *merged)
         plain = http.headers.get("Content-Encoding", "identity") == "identity"
         steerable = plain and http.method == "POST" and http.path in STEERED
-        body = self._parse(data) if steerable else None
-        if body is not None and "surefoot" in body:
-            data = msgspec.json.encode({name: value for name, value in body.items() if name != "surefoot"})
-        wished = None if body is None else _wished(body.pop("surefoot", None), http.headers.get(PRESET))
-        if (model := _named(data) if body is None else body.get("model")) or steerable:
+        received = await receive(data, steerable)
+        data, body = received.data, received.fields
+        if received.whole:
+            client.api.check(body)
+        read = steerable and (received.whole or received.large)
+        wished = _wished(body.pop("surefoot", None), http.headers.get(PRESET)) if read else None
+        if (model := body.get("model")) or steerable:
             self._places = await self._fleet.places(model, self._plain_headers())
             record.model = self._places[0][1].name if self._places else ""
-        if model and body is not None and not http.path.startswith("/api/") and "autoload" not in http.query:
+        if model and received.whole and not http.path.startswith("/api/") and "autoload" not in http.query:
             self._places = await past_gateways(self._places, self._plain_headers())
-        chosen = self._screen(body, wished) if body is not None else "setting" if steerable else "route"
-        streams = bool(body and body.get("stream", client.api.streams_unasked))
+        chosen = self._screen(received, wished) if read else "setting" if steerable else "route"
+        streams = read and bool(body.get("stream", client.api.streams_unasked))
         if not isinstance(chosen, str) and self._settings.shadow:
-            return await self._shadow(data, *chosen[1:])
+            return await self._shadow(data, *chosen)
         if reason := chosen if isinstance(chosen, str) else await self._steer(*chosen):
             record.status, record.reason = "forwarded", reason
             await self._forward(data, streams)
         return None
 
-    def _parse(self, data: bytes) -> Body | None:
-        """None for JSON that only an engine might take, such as one with a lone surrogate."""
-        try:
-            body = msgspec.json.decode(data)
-        except (ValueError, RecursionError):
-            try:
-                json.loads(data)
-            except (ValueError, RecursionError) as error:
-                why = "it is nested too deeply" if isinstance(error, RecursionError) else error
-                raise ProxyError(400, "invalid_json", f"The request is not valid JSON: {why}.") from error
-            return None
-        if not isinstance(body, dict):
-            raise ProxyError(400, "invalid_json", "The request must be a JSON object.")
-        self._client.api.check(body)
-        return body
-
-    def _screen(self, body: Body, wished: str | None) -> tuple[Place, ClientRequest, Steering] | str:
+    def _screen(self, received: Received, wished: str | None) -> tuple[Place, ClientRequest, Steering] | str:
         """Where and how it is to be steered, or why it can't be."""
-        http, record = self._client.request, self._record
-        if not self._places:
+        http, record, body, places = self._client.request, self._record, received.fields, self._places
+        if not places and self._settings.shadow and not ((other := self._fallback()).kind or other.gateway):
+            places = [(other, Card(""))]  # an unknown engine need not list its models
+        if not places:
             return "model"
-        replica, card = self._places[0]
+        replica, card = places[0]
         names = [name for name, known in replica.cards.items() if known.name == card.name]
         names.sort(key=lambda name: name != body.get("model"))
         if (steering := self._models.steering(names, wished)) is None:
             return "off"
+        if received.large:
+            return "size"
         try:
             request = self._client.api.read(http.path, http.rel_url.raw_query_string, body)
         except Unsteerable as why:
             return str(why)
-        replica, card = place = least_loaded(self._places)
-        if replica.kind is None:
+        if len(received.data) * request.n > STEERED_BYTES:
+            return "size"
+        replica, card = place = least_loaded(places)
+        if replica.kind is None and not self._settings.shadow:
             return "engine"
         request.upstream.headers = self._plain_headers()
-        if reason := replica.capabilities(card).engine.forwards(request.upstream):
+        if replica.kind and (reason := replica.capabilities(card).engine.forwards(request.upstream)):
             return reason
         record.preset = steering.preset.name
         record.request, record.body = request.asked, request.upstream.body
         record.files = self._models.files(names) if steering.preset.calibrated else {}
-        return place, request if replica.kind.has_choices else replace(request, n=1), steering
+        return place, request if not replica.kind or replica.kind.has_choices else replace(request, n=1), steering
 
     async def _steer(self, place: Place, request: ClientRequest, steering: Steering) -> str | None:
         """Returns why it has to be forwarded after all, if it has. Then the client has had nothing."""
@@ -127,15 +116,25 @@ class Dispatch:
         reply = SteeredReply(request, steering, self._client, self._record, places, random.random() < settings.control)
         return await reply.run(place, keep_text=bool(settings.record or settings.learn))
 
-    async def _shadow(self, data: bytes, request: ClientRequest, steering: Steering) -> None:
+    async def _shadow(self, data: bytes, place: Place, request: ClientRequest, steering: Steering) -> None:
         record, reader = self._record, ShadowReader(request, self._client.api)
-        record.status = record.reason = "shadow"
+        record.status, record.reason, record.left_out = "shadow", "shadow" if place[0].kind else "engine", "unread"
         self._headers.popall("Accept-Encoding", None)
+
+        async def estimate(lock: asyncio.Lock) -> None:
+            used = next((each for each in self._places if each[0].http.name == record.upstream), place)
+            if reason := await _why_forwarded(used, request):
+                record.reason = record.left_out = reason
+                return
+            async with lock:  # more threads would only take the interpreter from the streams
+                await aside(partial(reader.estimate, steering, record))
+            record.left_out = None
+
         try:
             await self._forward(data, request.stream, reader)
         finally:
             if reader.complete:
-                record.result, self.afterwards = "ok", partial(reader.estimate, steering, record)
+                record.result, self.afterwards = "ok", estimate
 
     async def _forward(self, data: bytes, streams: bool, shadow: ShadowReader | None = None) -> None:
         client, serving = self._client, [replica for replica, _ in self._places]
@@ -166,9 +165,16 @@ def _wished(given: object, header: str | None) -> str | None:
         raise ProxyError(400, "invalid_preset", str(error)) from error
 
 
-def _named(data: bytes) -> object:
-    """The model in a body that is not otherwise read."""
-    try:
-        return msgspec.json.decode(data, type=_Named).model
-    except (ValueError, RecursionError):
+async def _why_forwarded(place: Place, request: ClientRequest) -> str | None:
+    """Make the trials that steering would, where the reply has just been made and so its prompt is in the cache."""
+    replica, card = place
+    if replica.kind is None:
         return None
+    request.upstream.reads_prompt = False
+    try:
+        await replica.capabilities(card).establish(request.upstream)
+    except Unsteerable as why:
+        return str(why)
+    except EngineError:
+        return "cannot_resume"
+    return None

@@ -5,6 +5,7 @@ from surefoot.errors import EngineError, UnreachableError
 from surefoot.serve.client import Client
 from surefoot.serve.observe.request_record import RequestRecord
 from surefoot.serve.observe.shadow import ShadowReader
+from surefoot.serve.observe.usage import Usage
 from surefoot.serve.replicas.fleet import Replica
 
 WHOLE_REPLY = 6
@@ -41,7 +42,7 @@ async def forward(
 
 
 async def _pass_back(exchange: Exchange, client: Client, record: RequestRecord, shadow: ShadowReader | None) -> None:
-    response = exchange.response
+    response, usage = exchange.response, Usage(exchange.response.content_type)
     client.head(response.status, response.headers, response.content_length)
     client.untouched = True
     if shadow and response.status == 200:
@@ -49,6 +50,7 @@ async def _pass_back(exchange: Exchange, client: Client, record: RequestRecord, 
     try:
         while data := await exchange.read():
             client.pending.append(data)
+            usage.feed(data)
             if shadow:
                 shadow.feed(data)
             if data.endswith(b"data: [DONE]\n\n"):  # a client may hang up the moment that it has this
@@ -58,6 +60,9 @@ async def _pass_back(exchange: Exchange, client: Client, record: RequestRecord, 
     except EngineError:
         if record.result != "ok":
             raise
+    finally:
+        if response.status < 300:
+            usage.note(record)
     if shadow:
         shadow.feed(b"")
     record.result = "ok" if response.status < 400 else "error"

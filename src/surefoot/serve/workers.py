@@ -10,30 +10,28 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from multiprocessing.connection import wait
+from functools import partial
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from prometheus_client.multiprocess import mark_process_dead
 
-from surefoot.errors import SurefootError, require_extra
+from surefoot.errors import SurefootError
 from surefoot.serve.app import Proxy
+from surefoot.serve.children import Backoff
 from surefoot.serve.models import Models
 from surefoot.serve.observe import savings
 from surefoot.serve.observe.log import check_record, log
 from surefoot.serve.observe.metrics import combined
+from surefoot.serve.own_engine import OwnEngine
 from surefoot.serve.settings import Settings
 from surefoot.text.formats import OWN, Format, use_own
 
-_RESTART_SECONDS = 1.0
 _LOOK_SECONDS = 0.1
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 _RELOAD = getattr(signal, "SIGHUP", None)
 _HURRY = getattr(signal, "SIGUSR1", None)  # from the supervisor, whose workers may get each stop twice
-
-Lost = Callable[[], int | None]
-"""The embedded engine's exit status, once it has one. The proxy then stops, since anyone might take that port."""
 
 
 def serve(settings: Settings) -> None:
@@ -44,29 +42,14 @@ def serve(settings: Settings) -> None:
         check_record(os.path.expanduser(settings.record))  # noqa: PTH111
     _allow_many_connections()
     with bind(settings) as listener, ExitStack() as cleanup:
-        settings, lost = _embed(settings, cleanup)
+        engine = cleanup.enter_context(OwnEngine(settings).running()) if settings.model else None
+        settings = engine.settings if engine else settings
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log("listening", url=f"http://{host}:{listener.getsockname()[1]}", settings=settings.unnamed_file)
         alone = settings.workers == 1
-        entries = asyncio.run(_work(settings, listener, lost=lost)) if alone else _supervise(settings, listener, lost)
+        entries = asyncio.run(_work(settings, listener, engine)) if alone else _supervise(settings, listener, engine)
         for entry in entries:
             log("savings", summary=savings.sentence(entry), **entry)
-        if lost and (status := lost()) is not None:
-            raise SurefootError(f"The embedded engine exited with status {status}, so the proxy has stopped.")
-
-
-def _embed(settings: Settings, cleanup: ExitStack) -> tuple[Settings, Lost | None]:
-    """One engine serves all workers. They get its key through a pipe, with the other settings."""
-    if not settings.model:
-        return settings, None
-    require_extra("Serving a --model", "local", "xllamacpp", "huggingface_hub", "gguf")
-    from surefoot.engines.inprocess.embedded import launch
-
-    def notify(message: str) -> None:
-        log("loading", message=message)
-
-    engine = asyncio.run(launch(cleanup, settings.model, notify, settings.window, settings.slots))
-    return replace(settings, upstream=(engine.address,), upstream_key=engine.key), engine.process.poll
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -88,8 +71,9 @@ def _allow_many_connections() -> None:
 
 
 async def _work(
-    settings: Settings, listener: socket.socket, folder: str | None = None, lost: Lost | None = None
+    settings: Settings, listener: socket.socket, engine: OwnEngine | Connection | None, folder: str | None = None
 ) -> list[dict[str, Any]]:
+    """One of several workers hears of the embedded engine through a pipe."""
     loop, stop, proxy = asyncio.get_running_loop(), asyncio.Event(), Proxy(settings, listener, folder)
 
     def on(number: int | None, action: Callable[[], object]) -> None:
@@ -103,7 +87,15 @@ async def _work(
 
     def orphaned(sentinel: int) -> None:
         loop.remove_reader(sentinel)
+        proxy.log.event("supervisor_died")
         stop.set()
+
+    def hear(pipe: Connection) -> None:
+        try:
+            proxy.follow(pipe.recv())
+        except (EOFError, OSError):  # the engine ends with the supervisor
+            loop.remove_reader(pipe)
+            proxy.follow(None)
 
     for number in _STOPS:
         on(number, stop_or_hurry)
@@ -112,12 +104,15 @@ async def _work(
         on(_HURRY, proxy.hurry)
         loop.add_reader(parent.sentinel, orphaned, parent.sentinel)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    following = ExitStack()
+    if isinstance(engine, OwnEngine):
+        following.enter_context(engine.followed(partial(loop.call_soon_threadsafe, proxy.follow), settings))
+    elif engine:
+        loop.add_reader(engine, hear, engine)
     try:
-        async with proxy:
-            gc.freeze()  # or each full collection would walk every module, while all streams wait
-            while lost and lost() is None and not stop.is_set():
-                await asyncio.sleep(_LOOK_SECONDS)
-            if not lost:
+        with following:
+            async with proxy:
+                gc.freeze()  # or each full collection would walk every module, while all streams wait
                 await stop.wait()
     finally:
         for handled in filter(None, (*_STOPS, _RELOAD, _HURRY)):
@@ -125,49 +120,75 @@ async def _work(
     return [] if folder else savings.summarise(proxy.metrics.registry)
 
 
-def _worker(settings: Settings, listener: socket.socket, folder: str, families: list[Format]) -> None:
+def _worker(
+    settings: Settings, listener: socket.socket, pipe: Connection | None, folder: str, families: list[Format]
+) -> None:
     use_own(families)
     try:
-        asyncio.run(_work(settings, listener, folder))
+        asyncio.run(_work(settings, listener, pipe, folder))
     except SurefootError as error:
         log("worker_failed", error=str(error))
 
 
-def _supervise(settings: Settings, listener: socket.socket, lost: Lost | None) -> list[dict[str, Any]]:
+class _Post:
+    """A worker's place, which is empty from its death until its pause is over."""
+
+    def __init__(self) -> None:
+        self.worker: BaseProcess | None = None
+        self.due, self._backoff, self._cleanup = 0.0, Backoff(), ExitStack()
+
+    def fill(self, settings: Settings, listener: socket.socket, engine: OwnEngine | None, folder: str) -> None:
+        theirs, ours = multiprocessing.Pipe(duplex=False)
+
+        def tell(news: Settings | None) -> None:
+            with suppress(OSError):
+                ours.send(news)
+
+        self._cleanup.enter_context(ours)
+        if engine:
+            self._cleanup.enter_context(engine.followed(tell, settings := engine.settings))
+        given = settings, listener, theirs if engine else None, folder, OWN
+        worker = multiprocessing.get_context("spawn").Process(target=_worker, args=given)
+        with theirs:
+            worker.start()
+        self.worker = worker
+        self._backoff.started()
+
+    def vacate(self) -> float:
+        """Returns the pause."""
+        self._cleanup.close()
+        self.worker, self.due = None, time.monotonic() + (pause := self._backoff.pause())
+        return pause
+
+
+def _supervise(settings: Settings, listener: socket.socket, engine: OwnEngine | None) -> list[dict[str, Any]]:
     if _RELOAD is None or _HURRY is None:
         raise SurefootError("Several workers need Linux or macOS.")
-    workers: list[BaseProcess] = []
-    stops = 0
-
-    def pass_on(number: int, _: object) -> None:
-        nonlocal stops
-        stops += number in _STOPS
-        for worker in workers:
-            with suppress(ProcessLookupError):
-                os.kill(worker.pid or 0, _HURRY if number in _STOPS and stops > 1 else number)
-
+    posts, signals, stops = [_Post() for _ in range(settings.workers)], list[int](), 0
     with tempfile.TemporaryDirectory(prefix="surefoot-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        for number in (*_STOPS, _RELOAD):
-            signal.signal(number, pass_on)
-        while workers or not stops:
+        for each in (*_STOPS, _RELOAD):
+            signal.signal(each, lambda number, _: signals.append(number))
+        while not stops or any(post.worker for post in posts):
+            for post in posts:
+                if not (post.worker or stops) and time.monotonic() >= post.due:
+                    # A worker inherits the block, so signals wait until it has its handlers.
+                    signal.pthread_sigmask(signal.SIG_BLOCK, (*_STOPS, _RELOAD, _HURRY))
+                    post.fill(settings, listener, engine, folder)
+                    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            workers = {post: post.worker for post in posts if post.worker}
+            wait([worker.sentinel for worker in workers.values()], timeout=_LOOK_SECONDS)
+            while signals:
+                stops += (number := signals.pop(0)) in _STOPS
+                for worker in workers.values():
+                    with suppress(ProcessLookupError):
+                        os.kill(worker.pid or 0, _HURRY if number in _STOPS and stops > 1 else number)
             if stops:
                 listener.close()
-            while len(workers) < settings.workers and not stops:
-                # A worker inherits the block, so signals wait until it has its handlers, and until it is in the list.
-                signal.pthread_sigmask(signal.SIG_BLOCK, (*_STOPS, _RELOAD, _HURRY))
-                given = settings, listener, folder, OWN
-                worker = multiprocessing.get_context("spawn").Process(target=_worker, args=given)
-                worker.start()
-                workers.append(worker)
-                signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            wait([worker.sentinel for worker in workers], timeout=_LOOK_SECONDS)
-            if lost and lost() is not None and not stops:
-                pass_on(signal.SIGTERM, None)
-            for gone in [worker for worker in workers if not worker.is_alive()]:
-                workers.remove(gone)
-                mark_process_dead(gone.pid, folder)  # type: ignore[no-untyped-call]
-                if not stops:
-                    log("worker_died", code=gone.exitcode)
-                    time.sleep(_RESTART_SECONDS)
+            for post, worker in workers.items():
+                if not worker.is_alive():
+                    mark_process_dead(worker.pid, folder)  # type: ignore[no-untyped-call]
+                    pause = post.vacate()
+                    if not stops:
+                        log("worker_died", code=worker.exitcode, restart_in=pause)
         return savings.summarise(combined(folder))

@@ -71,31 +71,40 @@ class History:
     """The messages of a chat. What the assistant thought, said and called in one turn is one of them."""
 
     def __init__(self) -> None:
-        self.messages: list[Body] = []
+        self._messages: list[Body] = []
+
+    @property
+    def messages(self) -> list[Body]:
+        """A reply's texts are joined only here, since adding each to the rest would take quadratic time."""
+        return [_joined(each) if each["role"] == "assistant" else each for each in self._messages]
 
     def say(self, role: str, texts: list[str]) -> None:
         if role == "assistant":
-            reply = self._reply()
-            reply["content"] += "\n" * bool(reply["content"]) + "".join(texts)
+            if (said := self._reply()["content"]) or any(texts):
+                said.append("".join(texts))
         else:
             parts = [{"type": "text", "text": text} for text in texts]
-            self.messages.append({"role": role, "content": parts if len(texts) > 1 else "".join(texts)})
+            self._messages.append({"role": role, "content": parts if len(texts) > 1 else "".join(texts)})
 
     def think(self, text: str) -> None:
-        reply = self._reply()
-        reply["reasoning"] = reply["reasoning_content"] = reply.get("reasoning", "") + text  # each engine reads one
+        self._reply().setdefault("reasoning", []).append(text)
 
     def call(self, id: str, name: str, arguments: str) -> None:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._reply().setdefault("tool_calls", []).append(call)
 
     def result(self, id: str, texts: list[str]) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": id, "content": "\n".join(texts)})
+        self._messages.append({"role": "tool", "tool_call_id": id, "content": "\n".join(texts)})
 
     def _reply(self) -> Body:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append({"role": "assistant", "content": []})
+        return self._messages[-1]
+
+
+def _joined(reply: Body) -> Body:
+    names = ("reasoning", "reasoning_content") if "reasoning" in reply else ()  # each engine reads one
+    return reply | {"content": "\n".join(reply["content"])} | dict.fromkeys(names, "".join(reply.get("reasoning", ())))
 
 
 @dataclass(slots=True)

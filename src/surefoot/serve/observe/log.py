@@ -15,6 +15,7 @@ from typing import Any
 from surefoot.errors import SurefootError
 from surefoot.records import served
 from surefoot.records.lessons import MOST_WAITING, starts_record
+from surefoot.records.rows import MAX_LINE
 from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
 from surefoot.serve.settings import Settings
 
@@ -39,6 +40,9 @@ class _Writer:
         self._listener.start()
 
     def add(self, line: bytes) -> None:
+        if len(line) > MAX_LINE:  # which no reader would take
+            self._on_loss(f"a line is over {MAX_LINE >> 20} MB")
+            return
         if self._queued - self._written > _WAITING_BYTES or self._lines.qsize() > _WAITING_LINES:
             self._on_loss("it can't keep up")
             return
@@ -152,7 +156,7 @@ def _may_teach(record: RequestRecord, choice: ChoiceRecord) -> bool:
 
 
 def _line(row: dict[str, Any]) -> bytes:
-    return json.dumps(row, ensure_ascii=False).encode() + b"\n"
+    return json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n"
 
 
 def _row(record: RequestRecord, index: int) -> dict[str, Any]:

@@ -57,13 +57,26 @@ class Metrics:
             if prompt and cached is not None:
                 self._resumed.labels(model, "hit").inc(max(0, cached))
                 self._resumed.labels(model, "miss").inc(max(0, prompt - cached))
-        if (tokens := record.tokens) and record.result == "ok":
+        if record.result == "ok":
+            self._count_tokens(record)
+
+    def _count_tokens(self, record: RequestRecord) -> None:
+        model, tokens = record.model, record.tokens
+        if tokens:
             for kind in ("prompt", "kept", "injected", "discarded", "probe"):
                 self._tokens.labels(model, kind).inc(getattr(tokens, kind))
+        if why := record.reason if record.status == "forwarded" else record.left_out:
+            if record.generated:
+                sums = {"requests": 1, f"reason:{why}": 1, "uncounted": not tokens}
+                sums |= {"tokens": tokens.total, "estimated": tokens.estimated} if tokens else {}
+                for name, value in sums.items():
+                    self._sums.labels(model, "", "forwarded", name).inc(value)
+        elif tokens:
             # Grouped by what was drawn, not by what then happened: a request with no cut is in the steered group too.
             group = "steered" if record.status == "watched" else record.status
             sums = {"requests": 1, "tokens": tokens.total, "squares": tokens.total**2, "skippable": record.skippable}
             sums["acted"] = any(status in ("applied", "shadow") for c in record.choices for _, status in c.acts())
             sums |= {"skippable_upper": record.skippable_upper, "acted_upper": record.acted_upper}
+            sums["unknown_engine"] = record.reason == "engine"
             for name, value in sums.items():
                 self._sums.labels(model, record.preset, group, name).inc(value)

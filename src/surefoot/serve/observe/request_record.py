@@ -51,6 +51,11 @@ class RequestRecord:
     body: Body = field(default_factory=dict)
     request: Request = field(default_factory=Request)
     tokens: Ledger | None = None
+    """Of a forwarded reply, as its end tells them, or estimated from its events. None if neither can be done."""
+    generated: bool = False
+    """Whether a reply that was passed back untouched is a model's output."""
+    left_out: str | None = None
+    """Why a reply in shadow has no estimate: the reason for which steering would forward it, or "unread"."""
     skippable: int = 0
     """In shadow, an estimate of the tokens that an ending would have saved, if no probe could be made."""
     skippable_upper: int = 0

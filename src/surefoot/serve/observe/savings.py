@@ -1,7 +1,7 @@
 """What steering saves on the operator's traffic: measured against a control group, or estimated in shadow."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from prometheus_client import CollectorRegistry
@@ -14,28 +14,63 @@ _Sums = dict[str, float]
 
 
 def summarise(registry: CollectorRegistry) -> list[dict[str, Any]]:
-    """One entry for each model and preset, over the complete replies since the proxy started."""
+    """One entry for each model and preset, over the complete replies since the proxy started.
+
+    A model whose requests were all forwarded has one with no preset.
+    """
     sums: dict[tuple[str, str], dict[str, _Sums]] = defaultdict(lambda: defaultdict(lambda: defaultdict(float)))
-    forwarded: dict[str, float] = defaultdict(float)
-    for family in registry.collect():
-        for sample in family.samples:
+    forwarded: dict[str, Counter[str]] = defaultdict(Counter)
+    traffic = Counter[str]()
+    for sample in (each for family in registry.collect() for each in family.samples):
+        if sample.name == "surefoot_savings_total":
             labels = sample.labels
-            if sample.name == "surefoot_requests_total" and labels["status"] == "forwarded":
-                forwarded[labels["model"]] += sample.value * (labels["reason"] != "route" and labels["result"] == "ok")
-            elif sample.name == "surefoot_savings_total":
+            traffic[labels["sum"]] += int(sample.value)
+            if labels["group"] == "forwarded":
+                forwarded[labels["model"]][labels["sum"]] += int(sample.value)
+            else:
                 sums[labels["model"], labels["preset"]][labels["group"]][labels["sum"]] += sample.value
-    entries = []
-    for (model, preset), groups in sorted(sums.items()):
-        entry: dict[str, Any] = {"model": model, "preset": preset, "forwarded": int(forwarded[model])}
-        for name in ("steered", "control", "shadow"):
-            entry[name] = {key: int(groups[name][key]) for key in ("requests", "acted", "tokens")}
-        shadow = groups["shadow"]
-        entry["shadow"]["acted_upper"] = int(shadow["acted_upper"])
-        for end in ("", "_upper"):
-            entry[f"estimated_saving{end}"] = shadow[f"skippable{end}"] / shadow["tokens"] if shadow["tokens"] else None
-        entry["measured_saving"], entry["interval"] = _measure(groups["steered"], groups["control"])
-        entries.append(entry)
+    steerable = {model for model, _ in sums}
+    keys = [*sums, *((model, "") for model in forwarded.keys() - steerable if model)] or [("", "")] * bool(forwarded)
+    entries = [
+        _entry(model, preset, sums[model, preset], sum((forwarded[name] for name in {model, ""}), Counter[str]()))
+        for model, preset in sorted(keys)
+    ]
+    unsteered = traffic["tokens"] + sum(_saved(entry, entry["measured_saving"] or 0) for entry in entries)
+    for entry in entries:
+        entry["all_traffic"] = {name: traffic[name] for name in ("requests", "tokens", "estimated", "uncounted")}
+        entry["all_traffic"] |= _shares(entry, unsteered)
     return entries
+
+
+def _entry(model: str, preset: str, groups: dict[str, _Sums], forwarded: Counter[str]) -> dict[str, Any]:
+    entry: dict[str, Any] = {"model": model, "preset": preset, "forwarded": forwarded["requests"]}
+    reasons = ((name.partition("reason:")[2], count) for name, count in forwarded.most_common())
+    entry["forwarded_because"] = {reason: count for reason, count in reasons if reason}
+    for name in ("steered", "control", "shadow"):
+        entry[name] = {key: int(groups[name][key]) for key in ("requests", "acted", "tokens")}
+    shadow = groups["shadow"]
+    entry["shadow"]["acted_upper"], entry["unknown_engine"] = int(shadow["acted_upper"]), int(shadow["unknown_engine"])
+    for end in ("", "_upper"):
+        entry[f"estimated_saving{end}"] = shadow[f"skippable{end}"] / shadow["tokens"] if shadow["tokens"] else None
+    entry["measured_saving"], entry["interval"] = _measure(groups["steered"], groups["control"])
+    return entry
+
+
+def _saved(entry: dict[str, Any], saving: float) -> float:
+    """The tokens that the steered group would have added. The control group saved none."""
+    return float(entry["steered"]["tokens"] * saving / (1 - saving))
+
+
+def _shares(entry: dict[str, Any], unsteered: float) -> dict[str, Any]:
+    """Its savings, as shares of the tokens that all traffic would have taken with no steering."""
+    shares: dict[str, Any] = {"measured_saving": None, "interval": None}
+    for name in ("estimated_saving", "estimated_saving_upper"):
+        shares[name] = entry[name] and entry[name] * entry["shadow"]["tokens"] / unsteered
+    if entry["interval"]:
+        others = unsteered - _saved(entry, entry["measured_saving"])
+        saved = (_saved(entry, each) for each in (entry["measured_saving"], *entry["interval"]))
+        shares["measured_saving"], *shares["interval"] = (each / (others + each) for each in saved)
+    return shares
 
 
 def _measure(steered: _Sums, control: _Sums) -> tuple[float | None, list[float] | None]:
@@ -54,8 +89,35 @@ def _measure(steered: _Sums, control: _Sums) -> tuple[float | None, list[float] 
 
 
 def sentence(entry: dict[str, Any]) -> str:
-    left_out = f" That leaves out {entry['forwarded']:,} requests for this model, which were forwarded."
-    return _of_the_steerable(entry) + left_out * bool(entry["forwarded"])
+    why = ", ".join(f"{reason}: {count:,}" for reason, count in entry["forwarded_because"].items())
+    forwarded = f"{entry['forwarded']:,} requests, which can't be steered ({why})"
+    if not entry["preset"]:
+        return f"{entry['model'] or 'Unknown models'}: no saving on {forwarded}."
+    told = [_of_the_steerable(entry)]
+    if count := entry["unknown_engine"]:
+        told.append(
+            f"{count:,} of them went to an engine that surefoot doesn't know and can't steer: "
+            "their saving needs one that it does."
+        )
+    if entry["forwarded"]:
+        told.append(f"That leaves out {forwarded}.")
+    return " ".join(told + _of_all(entry["all_traffic"]))
+
+
+def _of_all(traffic: dict[str, Any]) -> list[str]:
+    if traffic["estimated_saving"] is not None:
+        share = f"{traffic['estimated_saving']:.0%} to {traffic['estimated_saving_upper']:.0%}"
+    elif traffic["interval"]:
+        share = "{:.1%} (95% interval {:.1%} to {:.1%})".format(traffic["measured_saving"], *traffic["interval"])
+    else:
+        return []
+    told = [f"Of the tokens of all {traffic['requests']:,} requests, the saving is {share}."]
+    if traffic["estimated"] or traffic["uncounted"]:
+        told.append(
+            f"Of the replies that told no usage, {traffic['estimated']:,} were estimated from their chunks, "
+            f"and {traffic['uncounted']:,} add no tokens."
+        )
+    return told
 
 
 def _of_the_steerable(entry: dict[str, Any]) -> str:

@@ -77,7 +77,7 @@ class ShadowReader:
                 self._take(bytes(self._whole))
             if max(self._size, len(self._whole or ())) > MAX_OUTPUT or len(self._choices) > MOST_CHOICES:
                 raise broken("sent too much")
-        except EngineError:
+        except (EngineError, RecursionError):
             self._lost, self._whole = True, None
 
     def _read(self, chunk: bytes) -> Delta:
