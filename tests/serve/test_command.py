@@ -83,7 +83,9 @@ async def test_a_worker_is_replaced_and_none_outlives_its_supervisor(tmp_path):
         os.kill(workers_of(proxy.process.pid)[0], signal.SIGKILL)
         assert (await proxy.ask()).status == 200
         await proxy.logged("upstream", 3)
+        assert (await proxy.logged("worker_died"))[0]["code"] == -9
         proxy.process.kill()
+        await proxy.logged("supervisor_died", 2)
         await proxy.logged("draining", 2)
 
 

@@ -61,12 +61,20 @@ async def test_one_engine_serves_all_workers_keeps_its_key_and_dies_with_the_pro
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-async def test_the_proxy_stops_if_its_engine_dies(model, tmp_path, workers):
-    async with running(tmp_path, "--model", model, f"--workers={workers}") as proxy:
-        await proxy.logged("upstream", workers)
-        os.kill(engine_of(model)["pid"], signal.SIGKILL)
-        assert await asyncio.wait_for(proxy.process.wait(), 30) == 1
-        assert "engine exited with status -9" in proxy.log_file.read_text().splitlines()[-1]
+async def test_a_dead_engine_is_started_again_and_its_port_gets_nothing(model, tmp_path, workers):
+    async with running(tmp_path, "--model", model, f"--workers={workers}", "--preset=paper") as proxy:
+        old, port = engine_of(model), int((await proxy.logged("upstream", workers))[0]["upstream"].rpartition(":")[2])
+        os.kill(old["pid"], signal.SIGKILL)
+        assert (await proxy.logged("engine_died"))[0]["code"] == -9
+        heard = []
+        async with await asyncio.start_server(lambda *streams: heard.append(streams), "127.0.0.1", port):
+            got, health = await asyncio.gather(proxy.ask(), proxy.get("/health"))
+            assert (got.status, got.errors[0]["code"], health.status) == (503, "engine_restarting", 503)
+            await proxy.logged("upstream", 2 * workers)
+            replies = await asyncio.gather(*(proxy.ask() for _ in range(4)))
+        assert {got.content for got in replies} == {ANSWER} and not heard and engine_of(model)["key"] != old["key"]
+        proxy.process.terminate()
+        assert await proxy.process.wait() == 0 and gone(engine_of(model)["pid"])
 
 
 async def test_a_model_that_does_not_load_gets_the_reason_without_the_key(model):

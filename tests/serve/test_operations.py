@@ -72,7 +72,7 @@ async def test_shadow_changes_nothing_and_estimates_the_saving(kind, path, field
         data = json.dumps(proxy.body(path=path, stream=True), indent=1).encode()
         got = await proxy.send(path, data=data)
         assert got.data == b"".join(upstream.legs[0].sent) and got.said == ("shadow", "shadow")
-        assert [sent for _, sent, _ in upstream.requests if sent] == [data]
+        assert next(sent for _, sent, _ in upstream.requests if sent) == data  # trials come only after it
         await proxy.ask(path=path, stream=False)
         assert [line["decisions"] for line in await proxy.logged(count=2)] == [["end:shadow"]] * 2
         (entry,) = (await proxy.get("/surefoot/savings")).chunks[0]["models"]

@@ -29,6 +29,8 @@ from surefoot.serve.replicas.stored import keeper, response_id
 from surefoot.serve.settings import Settings
 from surefoot.serve.steering import SteeredReply
 
+_READ_AT_ONCE = 64 << 10  # bytes; more is read in a thread, which Python code shares with the streams
+
 
 class Dispatch:
     def __init__(self, settings: Settings, fleet: Fleet, models: Models, client: Client, record: RequestRecord) -> None:
@@ -69,7 +71,7 @@ class Dispatch:
             record.model = self._places[0][1].name if self._places else ""
         if model and received.whole and not http.path.startswith("/api/") and "autoload" not in http.query:
             self._places = await past_gateways(self._places, self._plain_headers())
-        chosen = self._screen(received, wished) if read else "setting" if steerable else "route"
+        chosen = await self._screen(received, wished) if read else "setting" if steerable else "route"
         streams = read and bool(body.get("stream", client.api.streams_unasked))
         if not isinstance(chosen, str) and self._settings.shadow:
             return await self._shadow(data, *chosen)
@@ -78,7 +80,7 @@ class Dispatch:
             await self._forward(data, streams)
         return None
 
-    def _screen(self, received: Received, wished: str | None) -> tuple[Place, ClientRequest, Steering] | str:
+    async def _screen(self, received: Received, wished: str | None) -> tuple[Place, ClientRequest, Steering] | str:
         """Where and how it is to be steered, or why it can't be."""
         http, record, body, places = self._client.request, self._record, received.fields, self._places
         if not places and self._settings.shadow and not ((other := self._fallback()).kind or other.gateway):
@@ -92,8 +94,9 @@ class Dispatch:
             return "off"
         if received.large:
             return "size"
+        read = partial(self._client.api.read, http.path, http.rel_url.raw_query_string, body)
         try:
-            request = self._client.api.read(http.path, http.rel_url.raw_query_string, body)
+            request = await aside(read) if len(received.data) > _READ_AT_ONCE else read()
         except Unsteerable as why:
             return str(why)
         if len(received.data) * request.n > STEERED_BYTES:

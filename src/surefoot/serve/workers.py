@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -106,7 +105,7 @@ async def _work(
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
     following = ExitStack()
     if isinstance(engine, OwnEngine):
-        following.enter_context(engine.followed(partial(loop.call_soon_threadsafe, proxy.follow), settings))
+        following.enter_context(engine.followed(lambda news: loop.call_soon_threadsafe(proxy.follow, news), settings))
     elif engine:
         loop.add_reader(engine, hear, engine)
     try:
