@@ -266,7 +266,9 @@ async def test_shadow_mode_reads_the_engines_own_route(path, stream):
     (upstream := Upstream()).pause = 0
     async with serving(upstream) as writer, serving(upstream.url, shadow=True) as proxy:
         upstream.native = (await writer.ask("Think hard.", path, stream=stream)).data
-        async with proxy.session.post(proxy.url + path, json=proxy.body(QUESTION, path, stream=stream)) as response:
+        unstored = {"store": False} if path == RESPONSES else {}  # or the trial of storing would get that stream too
+        body = proxy.body(QUESTION, path, stream=stream, **unstored)
+        async with proxy.session.post(proxy.url + path, json=body) as response:
             assert await response.read() == upstream.native
         (line,) = await proxy.logged()
     assert line["tokens"]["kept"] == len(tokens(script()[""])) and line["tokens"]["prompt"] and line["skippable"] > 0
