@@ -11,6 +11,7 @@ from surefoot.cli.shared import options
 from surefoot.cli.shared.decisions import as_fields
 from surefoot.cli.shared.screen import Screen
 from surefoot.cli.shared.terminal import notify
+from surefoot.cli.shared.waiting import Waiting
 from surefoot.engines import connect
 from surefoot.engines.base import Sampling
 from surefoot.errors import SurefootError
@@ -40,19 +41,22 @@ def command(ctx: click.Context, /, question: str, compare: bool, as_json: bool, 
     engine, model = settings.pop("engine"), settings.pop("model")
     steering = Steering.of(**{name: settings.pop(name) for name in options.STEERING})
     task = Task.of(question, steering, Sampling(**settings))
-    screen = None if as_json else Screen(explain)
+    waiting = Waiting()
+    screen = None if as_json else Screen(explain, waiting.between_lines)
     replies: list[Reply] = []
 
     async def run() -> None:
         async with connect(engine, model, window=task.window, notify=notify) as opened:
             steered = task.steered(opened, screen.steered if screen else None)
             replies.append(steered.reply)
-            await task.finish(steered)
+            async with waiting.on(steered):
+                await task.finish(steered)
             if compare:
                 unsteered = task.unsteered(steered, screen.unsteered if screen else None)
                 if screen:
                     screen.start_unsteered(steered.reply)
-                await task.finish(unsteered)
+                async with waiting.on(unsteered):
+                    await task.finish(unsteered)
 
     try:
         asyncio.run(run())

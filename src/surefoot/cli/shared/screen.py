@@ -1,5 +1,7 @@
 """A streaming reply, as `solve` shows it to a person."""
 
+from collections.abc import Callable
+
 from surefoot.cli.shared.decisions import mark
 from surefoot.cli.shared.terminal import show
 from surefoot.control.events import Decision, Event, Outcome, Text
@@ -11,8 +13,8 @@ _FINISHES = {"stop": "", "length": " It was cut off at the token limit.", "inter
 class Screen:
     """The stream as a person sees it: thinking dim, injected text and decisions in colour, the answer plain."""
 
-    def __init__(self, explain: bool) -> None:
-        self._explain = explain
+    def __init__(self, explain: bool, between_lines: Callable[[], None]) -> None:
+        self._explain, self._between_lines = explain, between_lines
         self._part = ""
         self._line_open = False
         self._unseen = 0  # characters that the unsteered reply shares with the steered one
@@ -68,7 +70,12 @@ class Screen:
             self._part = event.part
         if text:
             style = {"fg": "yellow"} if event.injected else {"dim": True} if event.part == "thinking" else {}
-            show(text, end="", **style)
+            lines, newline, rest = text.rpartition("\n")
+            if newline:
+                show(lines + newline, end="", **style)
+                self._between_lines()
+            if rest:
+                show(rest, end="", **style)
             self._line_open = not text.endswith("\n")
 
     def _heading(self, title: str) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -12,8 +14,37 @@ _COMPLAINTS = 20
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
+class Cursor:
+    """What has been printed, so that a passing line on standard error never lands in other text or stays in it."""
+
+    def __init__(self) -> None:
+        self.writes = 0
+        self.line_open = False
+        self._held = 0
+
+    def hold(self, line: str) -> None:
+        """Show `line` until anything else is printed. Only for a terminal, at the start of a line."""
+        if line or self._held:
+            with suppress(OSError):  # a line that wraps can't be taken back
+                line = line[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
+            click.echo(f"\r{' ' * self._held}\r{line}", nl=False, err=True)
+            self._held = len(line)
+
+    def break_line(self) -> None:
+        """On the terminal alone: standard output gets nothing."""
+        if self.line_open:
+            click.echo(err=True)
+            self.line_open = False
+
+
+cursor = Cursor()
+
+
 def show(text: str, *, end: str = "\n", err: bool = False, **style: Any) -> None:
     plain = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    cursor.hold("")
+    if plain + end:
+        cursor.writes, cursor.line_open = cursor.writes + 1, not (plain + end).endswith("\n")
     click.echo(
         (click.style(plain, **style) if style and not os.environ.get("NO_COLOR") else plain) + end, nl=False, err=err
     )

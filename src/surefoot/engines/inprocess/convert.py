@@ -47,7 +47,7 @@ def convert(model: str, folder: Path, target: Path) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name, tensor in tqdm(tensors.items(), "Quantising", unit=" tensors", mininterval=1):
+        for name, tensor in tqdm(tensors.items(), "Quantising", unit=" tensors", mininterval=1, disable=None):
             writer.write_tensor_data(_quantise(name, tensor, config))
     finally:
         writer.close()

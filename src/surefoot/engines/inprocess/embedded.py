@@ -6,18 +6,25 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from surefoot.engines.http import Http
+from surefoot.engines.inprocess.cores import thread_count
 from surefoot.engines.inprocess.threads import run_abandonable
 from surefoot.engines.inprocess.weights import find_gguf
 from surefoot.engines.llamacpp import LlamaCpp, cards_of
 from surefoot.errors import EngineError
 
 LOAD_SECONDS = 900
+FETCHING_PAUSE, LOADING_PAUSE = 30.0, 10.0
+"""Seconds between signs of life."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,8 @@ async def launch(
     cleanup: ExitStack | AsyncExitStack, model: str, notify: Callable[[str], None], window: int, slots: int
 ) -> Launched:
     """The server lives until `cleanup` is closed, or this process dies."""
-    path = await run_abandonable(lambda: find_gguf(model, notify))
+    pause = None if sys.stderr.isatty() else FETCHING_PAUSE  # a terminal has bars for downloading and converting
+    path = await _patiently(lambda: find_gguf(model, notify), "getting the model", notify, pause)
     notify(f"Loading {path.name}.")
     key = secrets.token_urlsafe()  # loopback is open to other users, and to web pages
     log = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -68,12 +76,12 @@ async def launch(
     cleanup.callback(child.wait)
     cleanup.callback(child.kill)
     assert child.stdin and child.stdout
+    settings = {"path": str(path), "key": key, "window": window, "slots": slots, "threads": thread_count()}
     with suppress(OSError):  # it has died already, and its log says why
-        child.stdin.write(
-            json.dumps({"path": str(path), "key": key, "window": window, "slots": slots}).encode() + b"\n"
-        )
+        child.stdin.write(json.dumps(settings).encode() + b"\n")
     try:
-        address = await asyncio.wait_for(run_abandonable(child.stdout.readline), LOAD_SECONDS)
+        async with asyncio.timeout(LOAD_SECONDS):
+            address = await _patiently(child.stdout.readline, f"loading {path.name}", notify, LOADING_PAUSE)
     except TimeoutError as error:
         raise EngineError(f"llama.cpp did not load {path} within {LOAD_SECONDS} seconds.") from error
     if not address:
@@ -83,3 +91,13 @@ async def launch(
         reason = next((line for line in lines if "error" in line.lower()), f"it exited with status {code}")
         raise EngineError(f"llama.cpp could not load {path}: {reason.strip().rstrip('.')}.")
     return Launched(child, address.decode().strip(), key)
+
+
+async def _patiently(work: Callable[[], T], doing: str, notify: Callable[[str], None], pause: float | None) -> T:
+    task, began = asyncio.create_task(run_abandonable(work)), time.monotonic()
+    try:
+        while not (await asyncio.wait([task], timeout=pause))[0]:
+            notify(f"Still {doing}, after {time.monotonic() - began:.0f} s.")
+        return task.result()
+    finally:
+        task.cancel()
