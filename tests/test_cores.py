@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -61,7 +62,7 @@ def test_it_spins_only_while_the_machine_is_free():
 
 
 @linux
-@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel does not tell of waiting")
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel does not tell of waiting")
 def test_waiting_for_a_core_is_seen():
     """Three threads that need no interpreter lock share one core, so each waits two thirds of the time or more."""
     code = """if True:

@@ -17,9 +17,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-# GNU's usual 300,000 spins, and 1,000 in place of 100 while it holds back, which sees a thread through the short waits.
-# LLVM's runtime would take "active" to mean for ever, so it is given the limit that llama.cpp gives it.
-_SPINS = {"OMP_WAIT_POLICY": "active", "GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"}
 _LOOK_SECONDS = 0.2
 _CROWDED, _CLEAR = 0.15, 0.08  # shares of the time that a thread spends waiting for a core
 _CLEAR_LOOKS = 5
@@ -90,13 +87,10 @@ def share_cores() -> None:
 
 
 def main() -> None:
-    # Windows' OpenMP yields its core as it waits, and the Mac builds have none.
-    sharing = sys.platform == "linux" and not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
-    if sharing:
-        os.environ.update(_SPINS)
-    import xllamacpp  # which reads them
+    import xllamacpp  # here, so that the rest can be tested without it
 
-    if sharing:
+    # Windows' OpenMP yields its core as it waits, and the Mac builds have none.
+    if sys.platform == "linux" and not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
         share_cores()
     settings = json.loads(sys.stdin.readline())
     report = os.fdopen(os.dup(1), "w")
