@@ -6,6 +6,7 @@ The model goes on from whatever it is given, and notes a resumed prompt that is 
 import asyncio
 import json
 from collections import Counter, defaultdict
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -50,6 +51,9 @@ class Leg:
     question: str
     written: str
     sent: list = field(default_factory=list)
+    rank: int = 0
+    beside: int = 0
+    """How many others were open when it came."""
 
 
 class Upstream:
@@ -74,6 +78,11 @@ class Upstream:
         self.bytewise = self.restarts = self.hides_usage = False
         self.requests, self.legs, self.probes, self.unfaithful, self.fired = [], [], [], [], []
         self.open = 0
+        self.room, self.ranks, self.gauges = None, 1, False  # with a room, each rank has a queue
+        self.running, self.waiting, self.queued = Counter(), Counter(), []
+        self.cached = None  # given a prompt's tokens and the leg, tells how many of them were in the cache
+        self.aborts = defaultdict(asyncio.Event)
+        self._places = defaultdict(lambda: asyncio.Semaphore(self.room or NO_LIMIT))
         self._slots, self._turns = {}, Counter()
 
     async def __aenter__(self):
@@ -144,6 +153,8 @@ class Upstream:
         if request.path.startswith("/other") or request.headers.get("Content-Encoding"):
             return web.Response(body=data[::-1], status=201, headers={"X-Own": request.method})
         body = json.loads(data) if data else {}
+        if request.path == "/metrics" and self.gauges:
+            return web.Response(text=self._metrics())
         if body.get("model", self.models[0]).removesuffix(":latest") not in self.models and self.kind != "llama.cpp":
             return web.json_response({"error": {"message": "no such model"}}, status=404)
         if request.path == "/v1/messages" or (request.path == "/v1/responses" and not self.stores):
@@ -164,6 +175,34 @@ class Upstream:
             if reply is None
             else web.json_response(reply, headers={"Access-Control-Allow-Origin": "*"})
         )
+
+    def _metrics(self):
+        names = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:num_requests_waiting_by_reason")
+        if self.kind == "llama.cpp":
+            return f"#\nllamacpp:requests_processing {self.running[0]}\nllamacpp:requests_deferred {self.waiting[0]}\n"
+        return "# HELP\n" + "".join(
+            f'{name}{{engine="{rank + 8}",model_name="toy"}} {float(values[rank])}\n'
+            for name, values in zip(names, (self.running, self.waiting, [99] * self.ranks), strict=True)
+            for rank in range(self.ranks)
+        )
+
+    @asynccontextmanager
+    async def _place(self, leg):
+        """First come, first served. One that finds the place of a leg that is just leaving has not been queued."""
+        rank = int(leg.headers.get("X-Data-Parallel-Rank", len(self.requests) % self.ranks))
+        leg.rank = rank
+        self.queued += [leg] * bool(self.waiting[rank] and self._places[rank].locked())
+        self.waiting[rank] += 1
+        try:
+            await self._places[rank].acquire()
+        finally:
+            self.waiting[rank] -= 1
+        self.running[rank] += 1
+        try:
+            yield
+        finally:
+            self.running[rank] -= 1
+            self._places[rank].release()
 
     def _respond(self, request, body):
         wanted = body.get("previous_response_id") or "".join(request.path.split("/")[3:4])
@@ -191,10 +230,17 @@ class Upstream:
                 )
                 return {"object": "list", "data": [entry | {"id": name + suffix} for name in self.models]}
             case "llama.cpp", "/props":
-                return {"total_slots": 4, "default_generation_settings": {"n_ctx": self.window}}
+                return {"total_slots": self.room or 64, "default_generation_settings": {"n_ctx": self.window}}
             case "llama.cpp", "/completion" if "grammar" in body:
                 limit = self._granted(body)
                 return {"tokens_predicted": 1, "generation_settings": {"n_predict": -1 if limit == NO_LIMIT else limit}}
+            case "sglang", "/v1/loads" if self.gauges:
+                told = {"num_running_reqs": self.running, "num_waiting_reqs": self.waiting}
+                ranks = [{"dp_rank": rank} | {name: told[name][rank] for name in told} for rank in range(self.ranks)]
+                return {"loads": [each | {"max_running_requests": self.room or 4096} for each in ranks]}
+            case "sglang", "/abort_request":
+                self.aborts[body["rid"]].set()
+                return {}
             case "sglang", "/model_info":
                 return {"model_path": self.weights}
             case "ollama", "/api/show":
@@ -270,10 +316,13 @@ class Upstream:
         self.open += 1
         try:
             reply = _Reply(self, request, body, prompt, self._continue(written), limit)
+            reply.cached = self.cached and self.cached(reply.read, leg)
+            leg.beside = self.open - 1
             if not body.get("stream", request.path.startswith("/api/")):
                 if what == "invalid":
                     return web.json_response({"error": {"message": "bad schema", "code": 400}}, status=400)
-                return web.json_response(reply.whole())
+                async with self._place(leg):
+                    return web.json_response(reply.whole())
             return await self._stream(request, leg, reply, position, what)
         finally:
             self.open -= 1
@@ -292,16 +341,21 @@ class Upstream:
 
         try:
             await response.prepare(request)
-            said = ""
-            for number, (token, chunk) in enumerate(reply.chunks()):
-                if number == position:
-                    self.fired.append(leg.question)
-                    await self._misbehave(request, send, what)
-                    break
-                await send(chunk)
-                if token and (said or leg.written).endswith(self.pause_after):
-                    await asyncio.sleep(self.pause)
-                said = (said + token)[-200:]
+            said, aborted = "", self.aborts[leg.body["rid"]] if "rid" in leg.body else asyncio.Event()
+            async with self._place(leg):
+                for number, (token, chunk) in enumerate(reply.chunks()):
+                    if number == position:
+                        self.fired.append(leg.question)
+                        await self._misbehave(request, send, what)
+                        break
+                    if aborted.is_set():
+                        await send(reply._shape({}, "abort"))
+                        break
+                    await send(chunk)
+                    if token and (said or leg.written).endswith(self.pause_after):
+                        with suppress(TimeoutError):
+                            await asyncio.wait_for(aborted.wait(), self.pause)
+                    said = (said + token)[-200:]
         except ConnectionError:
             pass
         return response
@@ -399,6 +453,7 @@ class _Reply:
 
     def _usage(self):
         usage = {"prompt_tokens": self.read, "completion_tokens": self.made, "total_tokens": self.read + self.made}
+        usage |= {} if self.cached is None else {"prompt_tokens_details": {"cached_tokens": self.cached}}
         return usage | {"completion_tokens_details": {"reasoning_tokens": 0}}
 
     def _shape(self, delta, finish=None, key="delta"):
@@ -406,7 +461,7 @@ class _Reply:
             figures = {
                 "tokens_evaluated": self.read,
                 "tokens_predicted": self.made,
-                "timings": {"cache_n": self.read - 1},
+                "timings": {"cache_n": self.read - 1 if self.cached is None else self.cached},
             }
             ending = figures | {"stop_type": "limit" if finish == "length" else "eos"} if finish else {}
             return {"content": delta.get("content", ""), "stop": bool(finish), **ending}

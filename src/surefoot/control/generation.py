@@ -67,6 +67,9 @@ class Generation:
         self.ledger, self._meter = Ledger(len(prompt.ids or ())), Meter()
         self.finish: str | None = None
         self.cuts: list[Steer] = []
+        self.before_cuts = 0
+        """Tokens of the output that were kept at the first cut."""
+        self.probes = 0
         self.thinking = 0
         """Tokens of the output before its answer."""
         self.resumed: list[Delta] = []
@@ -225,8 +228,9 @@ class Generation:
         except Declined:
             return None
         if not (self.terms.live and route.beside):
-            yield Cancel()
+            yield Cancel(for_next=True)
         reader, ledger = ProbeReader(probe), self.ledger
+        self.probes += 1
         try:
             leg = Leg(written, probe.max_tokens, temperature=probe.temperature, logprobs=probe.logprobs)
             yield Branch(leg, reader.take)
@@ -263,13 +267,14 @@ class Generation:
             self.ledger.discarded += self._meter.beyond(steer.keep)
             self.ledger.injected += injected
             self._meter.unreleased = []
+            self.before_cuts = self.before_cuts if self.cuts else tokens - injected
             self.cuts.append(steer)
             self._next_leg(route, written, tokens)
             transcript.accept(steer)
             transcript.resume(route.raw)
 
         if concludes or not terms.live:
-            yield Cancel()
+            yield Cancel(for_next=not concludes)
             accept()
             if concludes:
                 self.route = None

@@ -29,8 +29,12 @@ class Peek:
     """Tells the deltas that have come and have not been taken."""
 
 
+@dataclass(frozen=True, slots=True)
 class Cancel:
     """Close the running leg, if there is one."""
+
+    for_next: bool = False
+    """Whether another is about to go on from its text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +57,7 @@ class Route(NamedTuple):
     raw: bool
     """Whether its reply is bare text with the markers in it, whatever the first leg's was."""
     beside: bool
-    """Whether it can run beside the running leg, and use its cache."""
+    """Whether it may be sent while the running leg is open. The driver closes that if it needs its place."""
     window: int | None
 
 

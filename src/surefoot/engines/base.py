@@ -84,11 +84,14 @@ class EngineRequest:
     prompt: Prompt = field(default_factory=Prompt)
     rules: ServerRules = ServerRules()  # noqa: RUF009 - it is a tuple
     slot: int | None = None
+    """Where its cache lives: a slot of llama.cpp's, or a data-parallel rank."""
     mark: int | None = None
     """By which its slot can be found."""
     can_move: Callable[[], bool] = bool
     spent: int = 0
     """Tokens generated to find out what the engine can do."""
+    spare: bool = False
+    """Whether no one waits for it."""
     prefills: bool = False
     """Whether a thought goes back as a chat's last message. Templates close that, so only endings can be made."""
     hides_markers: bool = False
@@ -132,6 +135,10 @@ class Engine(ABC):
     """Whether a request can use what one that is still running has cached, or at least its prompt."""
     window_advice = "Start the engine with a larger context."
     cache_advice = "Check that its prompt cache is on. Models with sliding-window or recurrent layers may not have one."
+    rewind_advice = "No setting of this engine is known to help."
+    """For a model whose cache keeps only a few places to go on from."""
+    caches_when_over = False
+    """Whether what a leg has generated is cached only once that leg has ended."""
 
     async def render(self, messages: Messages, tools: Tools = ()) -> str:
         """Apply the model's chat template, up to the start of the assistant's turn, with thinking on."""

@@ -129,6 +129,18 @@ class Http:
                 raise
         return None
 
+    async def gauges(self, headers: Headers | None, *names: str) -> list[dict[str, float]]:
+        """From Prometheus's /metrics: each one's values by their `engine` label. They are empty if it is off."""
+        with closing(exchange := Exchange(self, CHECK_SECONDS)):
+            await exchange.open("GET", "/metrics", headers or self.headers, None)
+            text = await exchange.read_all(_MAX_REPLY) if exchange.response.status == 200 else b""
+        found: list[dict[str, float]] = [{} for _ in names]
+        for values, name in zip(found, names, strict=True):
+            for labels, value in re.findall(rb"\n%b(\{.*\})? (\d+(?:\.\d+)?)" % name.encode(), text):
+                engine = re.search(r'[{,]engine="(\d+)"', labels.decode(errors="replace"))
+                values[engine[1] if engine else "0"] = float(value)
+        return found
+
     def watch(self, exchange: "Exchange") -> None:
         self.exchanges.add(exchange)
         if not self._watch:

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 from surefoot.control.legs import Leg, Prompt
 from surefoot.engines.base import Body, Call, EngineRequest, Ids, Sampling, ServerRules
-from surefoot.engines.http import CHECK_SECONDS, Http
-from surefoot.engines.server import Card, ServerEngine
+from surefoot.engines.http import CHECK_SECONDS, Headers, Http
+from surefoot.engines.server import Card, Load, ServerEngine
 from surefoot.errors import EngineError
 from surefoot.text.formats import SPECIAL_TOKENS
 
@@ -46,12 +46,18 @@ class LlamaCpp(ServerEngine):
     kind = "llama.cpp"
     trims = has_timings = True
     budget_field = "thinking_budget_tokens"
+    rewind_advice = "With a sliding window, start it with --swa-full. With recurrent layers, raise --ctx-checkpoints."
     no_penalties: ClassVar[Body] = ServerEngine.no_penalties | {"repeat_penalty": 1.0, "dry_multiplier": 0.0} | _GREEDY
 
     def __init__(self, http: Http, card: Card) -> None:
         super().__init__(http, card)
         self.model, self.slots = card.extra["file"], card.extra["slots"]
         self._free, self._room = list(range(card.extra["slots"])), asyncio.Semaphore(card.extra["slots"])
+
+    @classmethod
+    async def loads(cls, http: Http, headers: Headers | None = None) -> list[Load]:
+        running, waiting = await http.gauges(headers, "llamacpp:requests_processing", "llamacpp:requests_deferred")
+        return [Load(int(running["0"]), int(waiting["0"]))] if "0" in running and "0" in waiting else []
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[int | None]:

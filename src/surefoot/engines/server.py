@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 from urllib.parse import quote
 
 from surefoot.control.legs import Delta, Leg, Prompt
@@ -43,6 +43,14 @@ class Card:
     """All that the engine tells of which model it is, beside its name."""
 
 
+class Load(NamedTuple):
+    """The requests of one data-parallel rank, from all clients."""
+
+    running: int
+    waiting: int
+    room: int | None = None
+
+
 class ServerEngine(Engine):
     routes: ClassVar[tuple[str, ...]] = ("chat", "completion")
     has_choices: ClassVar[bool] = True
@@ -74,6 +82,11 @@ class ServerEngine(Engine):
 
     async def prepare(self, notify: Callable[[str], None]) -> None:
         """Get ready for surefoot's own requests."""
+
+    @classmethod
+    async def loads(cls, http: Http, headers: Headers | None = None) -> list[Load]:
+        """One for each rank, in their order. Empty if it doesn't tell."""
+        return []
 
     async def close(self) -> None:
         await self.http.close()
@@ -211,12 +224,20 @@ class ServerEngine(Engine):
     async def open(self, request: EngineRequest, call: Call) -> HttpStream:
         exchange, first = Exchange(self.http, can_move=request.can_move), call.leg.first
         headers = request.headers if first and not request.choice else _later(request)
+        if routing := self._routing(request, call):
+            named = {name.lower() for name in routing}
+            kept = (headers or self.http.headers).items()
+            headers = {name: value for name, value in kept if name.lower() not in named} | routing
         try:
             await exchange.send(call.path + request.query * first, call.body, headers)
         except BaseException:
             exchange.close()
             raise
         return HttpStream(exchange)
+
+    def _routing(self, request: EngineRequest, call: Call) -> dict[str, str]:
+        """Headers that say where and how soon a leg is to run."""
+        return {}
 
     def _streamed(self, request: EngineRequest, dropped: tuple[str, ...]) -> Body:
         body = {name: value for name, value in request.body.items() if name not in _ONCE and name not in dropped}

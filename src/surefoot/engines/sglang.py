@@ -1,16 +1,23 @@
 """SGLang."""
 
-from collections.abc import Callable
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 from surefoot.control.legs import Leg
 from surefoot.engines.base import Body, Call, EngineRequest, ServerRules
-from surefoot.engines.server import GREETING
+from surefoot.engines.http import Exchange, Headers, Http
+from surefoot.engines.server import GREETING, Load
+from surefoot.engines.stream import HttpStream
 from surefoot.engines.token_ids import TokenIdEngine
 from surefoot.errors import EngineError
 from surefoot.text.formats import SWITCHES
 
+ABORT_SECONDS = 1.0
 _PROMPT_MARGIN = 6  # tokens by which its longest prompt falls short of its longest request
 _UNSAFE_HEADERS = ("x-sglext-return-", "x-override-bootstrap-")  # each stands for a field that rules out steering
 
@@ -23,16 +30,37 @@ class SGLang(TokenIdEngine):
     thinking_in_usage = "reasoning_tokens"
     blank_message: ClassVar[Body] = dict.fromkeys(("content", "reasoning_content", "tool_calls"))
     blank_choice: ClassVar[Body] = dict.fromkeys(("logprobs", "matched_stop"))
-    overlap = 0.1  # its headers come with the first token, which may need the old leg's place
+    rewind_advice = "With recurrent layers, lower --mamba-track-interval. With a window, try --disable-hybrid-swa-memory."
+    shares_cache, caches_when_over = False, True
+    overlap = 0.0
     _detokenize: ClassVar[Body] = {"skip_special_tokens": False}
     _text_field = "text"
 
     async def prepare(self, notify: Callable[[str], None]) -> None:
         """A small KV cache or speculative decoding leaves less than it lists, and it refuses a limit beyond that."""
+        await super().prepare(notify)
         self.model = self.card.extra.get("listed", self.model)
         with suppress(EngineError), self.http.expecting("its settings"):
             most = (await self.http.find("/server_info"))["max_req_input_len"] + _PROMPT_MARGIN
             self.window = min(self.window or most, most)
+
+    @classmethod
+    async def loads(cls, http: Http, headers: Headers | None = None) -> list[Load]:
+        reply = await http.find("/v1/loads?include=core", headers)
+        with http.expecting("its loads"):
+            ranks = {each.get("dp_rank", 0): each for each in reply["loads"]} if reply else {}
+            told = [ranks[rank] for rank in range(len(ranks))]
+            names = ("num_running_reqs", "num_waiting_reqs", "max_running_requests")
+            return [Load(*(int(each.get(name, 0)) for name in names)) for each in told]
+
+    async def open(self, request: EngineRequest, call: Call) -> HttpStream:
+        """Only a leg with an id of surefoot's own is aborted by it, since a client's may be the start of another's."""
+        overridden = call.leg.first and any(name.lower() == "x-override-rid" for name in request.headers or ())
+        if "rid" in call.body or overridden:
+            return await super().open(request, call)
+        rid = secrets.token_hex(16)
+        stream = await super().open(request, replace(call, body=call.body | {"rid": rid}))
+        return _Abortable(stream.exchange, partial(self._ask, request, "/abort_request", {"rid": rid}))
 
     def _chat_to_render(self, body: Body) -> Body:
         # The chat route ignores add_generation_prompt, and /tokenize would render in another way for it.
@@ -76,3 +104,18 @@ class SGLang(TokenIdEngine):
             body.pop("thinking", None)
             body["chat_template_kwargs"] = dict.fromkeys(SWITCHES, False)
         return Call(leg, request.path, body, overlap=self.overlap)
+
+
+class _Abortable(HttpStream):
+    def __init__(self, exchange: Exchange, abort: Callable[[], Awaitable[object]]) -> None:
+        super().__init__(exchange)
+        self._abort = abort
+
+    async def stop(self) -> None:
+        """The stream's end shows that the request is over, and so that its tokens are cached."""
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(ABORT_SECONDS):
+                if not (self._reader.done or self._fault):
+                    await self._abort()
+                while not (self._reader.done or self._fault):
+                    self._add(await self.exchange.read())

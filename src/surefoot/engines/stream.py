@@ -260,6 +260,9 @@ class Stream(ABC):
         """What has come and not been taken, without waiting. It stays in the backlog."""
         return list(self.backlog)
 
+    async def stop(self) -> None:  # noqa: B027
+        """Before the next leg, where closing is not enough: have the engine end this one. What comes is kept."""
+
     def close(self) -> None:  # noqa: B027
         """Abort it at once, if that needs no waiting."""
 

@@ -2,13 +2,17 @@
 
 from abc import abstractmethod
 from array import array
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import ClassVar
 
 from surefoot.control.legs import Leg, Prompt
 from surefoot.engines.base import Body, Call, EngineRequest, Ids, Sampling
 from surefoot.engines.http import Http
 from surefoot.engines.server import Card, ServerEngine
+from surefoot.errors import EngineError
 
+RANK = "X-Data-Parallel-Rank"
 _TAIL = 8  # tokens that show whether the template has opened or closed the thinking
 _HEAD = 4096  # tokens that show what it has put before a client's messages
 _MOST_TAILS = 1024
@@ -26,6 +30,25 @@ class TokenIdEngine(ServerEngine):
     def __init__(self, http: Http, card: Card) -> None:
         super().__init__(http, card)
         self._tails: dict[tuple[int, ...], str] = {}
+        self._ranks: list[int] = []  # how many of surefoot's own requests each has
+
+    async def prepare(self, notify: Callable[[str], None]) -> None:
+        with suppress(EngineError):
+            self._ranks = [0] * len(await self.loads(self.http))
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[int | None]:
+        if len(self._ranks) < 2:
+            yield None
+            return
+        self._ranks[rank := self._ranks.index(min(self._ranks))] += 1
+        try:
+            yield rank
+        finally:
+            self._ranks[rank] -= 1
+
+    def _routing(self, request: EngineRequest, call: Call) -> dict[str, str]:
+        return {} if request.slot is None else {RANK: str(request.slot)}
 
     def _limit_fields(self, request: EngineRequest) -> tuple[str, ...]:
         return ("max_completion_tokens", "max_tokens") if request.route == "chat" else ("max_tokens",)

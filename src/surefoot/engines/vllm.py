@@ -2,17 +2,20 @@
 
 import re
 from array import array
+from contextlib import suppress
 from functools import partial
 from typing import ClassVar
 
 from surefoot.control.legs import Leg, Prompt
 from surefoot.engines.base import Body, Call, EngineRequest, ServerRules
-from surefoot.engines.server import GREETING, UNTOLD
+from surefoot.engines.http import Headers, Http
+from surefoot.engines.server import GREETING, UNTOLD, Load
 from surefoot.engines.token_ids import TokenIdEngine
 from surefoot.errors import RefusedError
 from surefoot.text.formats import HARMONY, format_of_prompt
 
 _CHAT = "/v1/chat/completions"
+_PRIORITY = "X-Vllm-Priority"
 _GRANTED = re.compile(rb"max_tokens=(\d+), got")
 _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
@@ -20,6 +23,7 @@ _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 class Vllm(TokenIdEngine):
     kind = "vLLM"
     cache_advice = "Start it with --enable-prefix-caching, and --enable-prompt-tokens-details to have hits reported."
+    rewind_advice = "Start it with --prefix-cache-retention-interval None."
     resume_advice = (
         "Start vLLM with --enable-prompt-token-ids. Without it, a thought with tools or a schema can only be ended,"
         " and only if the chat template keeps it."
@@ -33,6 +37,23 @@ class Vllm(TokenIdEngine):
     overlap = 2.0  # its headers come before the request is queued
     _keep_markers: ClassVar[Body] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
     _text_field = "prompt"
+
+    @classmethod
+    async def loads(cls, http: Http, headers: Headers | None = None) -> list[Load]:
+        """The header counts ranks from this server's first, whatever number that has among all."""
+        running, waiting = await http.gauges(headers, "vllm:num_requests_running", "vllm:num_requests_waiting")
+        return [Load(int(running[rank]), int(waiting.get(rank, 0))) for rank in sorted(running, key=int)]
+
+    def _routing(self, request: EngineRequest, call: Call) -> dict[str, str]:
+        """Under --scheduling-policy priority, a reply that has begun goes before its equals. Otherwise it's ignored."""
+        routing = super()._routing(request, call)
+        if request.spare:
+            routing[_PRIORITY] = str(2**62)
+        elif request.headers and call.leg.written.text:
+            given = (value for name, value in request.headers.items() if name.lower() == _PRIORITY.lower())
+            with suppress(ValueError, TypeError, OverflowError):
+                routing[_PRIORITY] = str(max(-(2**62), int(next(given, request.body.get("priority") or 0)) - 1))
+        return routing
 
     def forwards(self, request: EngineRequest) -> str | None:
         # A flag may keep unused tools out of the chat route's prompt, and not out of the one that /tokenize renders.

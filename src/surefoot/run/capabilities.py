@@ -3,15 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from time import monotonic
 from typing import Literal
 
-from surefoot.control.legs import Delta, Leg, Opening, Written
+from surefoot.control.legs import Delta, Leg, Opening, Prompt, Written
+from surefoot.control.probes import Probe, ProbeReader
 from surefoot.control.request import Messages
 from surefoot.control.transcript import Parser
 from surefoot.engines.base import Body, Call, Engine, EngineRequest, Ids, Sampling, ServerRules
-from surefoot.engines.server import ServerEngine
+from surefoot.engines.server import GREETING, ServerEngine
 from surefoot.errors import EngineError, RefusedError
+from surefoot.run.driver import run_branch
 from surefoot.run.reply import does_not_think, unknown_markers
 from surefoot.text.formats import format_of_prompt, formats_after, left_closed, left_open, opened_by
 from surefoot.text.splitter import Splitter
@@ -89,16 +92,34 @@ class Capabilities:
         self._sampling: dict[str, Body] = {}
         self._filings: dict[bool, tuple[Filing | None, float]] = {}
         self._misses, self._why_missed, self._hides_markers = 0, "no_thinking", False
-        self._rest_until = self._no_probes_until = 0.0
+        self._rest_until = self._no_probes_until = self._probes_checked_until = 0.0
         self._lock = asyncio.Lock()
 
     @property
     def allows_probes(self) -> bool:
         return monotonic() >= self._no_probes_until
 
-    def rest_probes(self) -> None:
-        """One was refused, or came without log-probabilities. That may be the request's fault, so not for good."""
-        self._no_probes_until = monotonic() + 10 * RETRY_SECONDS
+    async def check_probes(self, request: EngineRequest) -> None:
+        """One was refused, or came without log-probabilities. If a plain one fares no better, probes are rested."""
+        if monotonic() < self._probes_checked_until:
+            return
+        engine, until = self.engine, monotonic() + 10 * RETRY_SECONDS
+        self._probes_checked_until = monotonic() + PATIENCE
+        own = {"model": engine.card.name, "messages": GREETING}  # but other options would make Ollama load it again
+        plain = replace(request, body=request.body if request.route == "ollama" else own, prompt=Prompt(SAMPLE))
+        reader, leg = ProbeReader(Probe(SAMPLE, 2, enough=None)), Leg(limit=2, temperature=0, logprobs=True)
+        try:
+            async with asyncio.timeout(PATIENCE):
+                plain.prompt.ids = await engine.tokenize(SAMPLE, plain)
+                await run_branch(await engine.open(plain, engine.sampled(engine.bare(plain, leg))), reader.take)
+            works = reader.trial().confidence is not None
+        except (EngineError, TimeoutError) as fault:
+            if not (isinstance(fault, EngineError) and fault.status in (400, 422)):
+                return
+            works = False
+        finally:
+            request.spent += reader.tokens
+        self._probes_checked_until, self._no_probes_until = until, 0.0 if works else until
 
     def filing(self, request: EngineRequest) -> Filing | None:
         """Where a resumed leg would put the thought, if that is up to the engine."""

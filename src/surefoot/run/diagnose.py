@@ -18,6 +18,7 @@ from surefoot.text.formats import left_open
 _QUESTION = "A train covers 84 km in 72 minutes. How many kilometres does it cover in 2 hours?"
 _SMALL_WINDOW = 8192
 _CACHED_SHARE = 0.7  # caches work in blocks of up to 128 tokens, so the last part of a prompt may be read again
+_REWOUND_SHARE = 0.4
 _QUICK_SHARE = 0.5
 _MEASURABLE_SECONDS = 0.2
 
@@ -77,9 +78,8 @@ async def _thinking(engine: Engine, slot: int | None) -> Check:
 async def _resuming(engine: Engine, slot: int | None) -> AsyncIterator[Check]:
     """Abort a leg and resume it, as a cut does. The prompt is new to the cache, and several of its blocks long."""
     numbers = ", ".join(str(n * 37 % 101) for n in range(130))
-    prompt = await engine.render(
-        [{"role": "user", "content": f"List {secrets.token_hex(4)}: {numbers}. Add these up."}]
-    )
+    question = f"List {secrets.token_hex(4)}: {numbers}. Add these up."
+    prompt = await engine.render([{"role": "user", "content": question}])
     first, cold = await _take(engine, prompt, slot, 64, abort_after=4)
     resumed, warm = await _take(engine, f"{prompt}{''.join(delta.content for delta in first)} {SIGNAL}\n\n1.", slot, 4)
     if not resumed or resumed[-1].finish is None:
@@ -97,8 +97,20 @@ async def _resuming(engine: Engine, slot: int | None) -> AsyncIterator[Check]:
         hit, evidence = warm < _QUICK_SHARE * cold, timing
     if hit:
         yield Check("cache", "ok", f"Resuming hits it: {evidence}.")
+        if cached is not None:
+            yield await _rewinding(engine, prompt[: prompt.rfind(numbers) + len(numbers) * 3 // 4], slot)
     else:
         yield Check("cache", "warn", f"Resuming misses it, so each cut is slow: {evidence}. {engine.cache_advice}")
+
+
+async def _rewinding(engine: Engine, start: str, slot: int | None) -> Check:
+    """A model that keeps only checkpoints finds a prompt's end, as above, and little before or after it."""
+    figures = (await _take(engine, f"{start} {SIGNAL}", slot, 1))[0][-1:] or [Delta()]
+    total, cached = figures[0].prompt_tokens or 0, figures[0].cached_tokens or 0
+    evidence = f"going on from the middle of a text read {total - cached} of its {total} tokens again"
+    if cached >= _REWOUND_SHARE * total > 0:
+        return Check("rewind", "ok", f"The cache keeps every place: {evidence}.")
+    return Check("rewind", "warn", f"Cuts and probes may be slow: {evidence}. {engine.rewind_advice}")
 
 
 async def _take(

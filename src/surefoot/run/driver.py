@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
 
 from surefoot.control import orders
@@ -60,7 +60,9 @@ class Driver:
                 return await self._start(leg)
             case orders.Peek():
                 return self._stream.ahead() if self._stream else []
-            case orders.Cancel():
+            case orders.Cancel(for_next):
+                if for_next and self._stream:
+                    await self._stream.stop()
                 return await self._cancel()
             case orders.Branch():
                 return await self._in_time(self._branch(order), PROBE_SECONDS)
@@ -95,16 +97,23 @@ class Driver:
 
     async def _start(self, leg: Leg) -> None:
         call = self._call(leg)
-        timer = asyncio.get_running_loop().call_later(call.overlap, self._leave) if self._stream else None
-        try:
-            if timer and not call.overlap:
-                await asyncio.sleep(_LEAVE_SECONDS)
+        async with self._making_way(call.overlap):
             stream = await self._open(call)
-        finally:
-            if timer:
-                timer.cancel()
         self._leave()
         self._stream = stream
+
+    @asynccontextmanager
+    async def _making_way(self, overlap: float) -> AsyncIterator[Callable[[], None]]:
+        """The running leg is closed after `overlap` seconds, unless this is over first, or what it yields is called."""
+        if self._stream and not overlap:
+            await self._stream.stop()
+            self._leave()
+            await asyncio.sleep(_LEAVE_SECONDS * (not self.engine.caches_when_over))
+        timer = asyncio.get_running_loop().call_later(overlap, self._leave)
+        try:
+            yield timer.cancel
+        finally:
+            timer.cancel()
 
     async def _open(self, call: Call) -> Stream:
         return await self.engine.open(self.request, call)
@@ -121,9 +130,23 @@ class Driver:
             await stream.aclose()
 
     async def _branch(self, order: orders.Branch) -> None:
-        if self.generation.terms.live and not self._stream:
+        call = self._call(order.leg)
+        if self.generation.terms.live and not (self._stream or self.engine.caches_when_over):
             await asyncio.sleep(_LEAVE_SECONDS)
-        await run_branch(await self.engine.open(self.request, self._call(order.leg)), order.take)
+        async with self._making_way(self._beside_for(call)) as keep_leg:
+
+            def take(delta: Delta) -> bool:
+                if delta.tokens and self.engine.shares_cache:
+                    keep_leg()
+                return order.take(delta)
+
+            await run_branch(await self.engine.open(self.request, call), take)
+        if not self.engine.shares_cache:  # the probe has taken its slot, however quick it was
+            self._leave()
+
+    def _beside_for(self, probe: Call) -> float:
+        """Seconds for which a probe may wait beside the running leg, before that gives it its place."""
+        return probe.overlap
 
     async def _plan(self, order: orders.Plan) -> Route:
         if order.purpose == "go_on":
@@ -133,7 +156,7 @@ class Driver:
         self._weigh(order, call)
         if not await self.engine.keeps(self.request, call):
             raise Declined(self.request.structured or "cannot_resume")
-        return Route(call.raw, self.engine.shares_cache, await self.engine.window_for(self.request))
+        return Route(call.raw, self.engine.shares_cache or bool(call.overlap), await self.engine.window_for(self.request))
 
     def _weigh(self, order: orders.Plan, call: Call) -> None:
         """Raises Declined for a cut or a probe that is not worth making."""

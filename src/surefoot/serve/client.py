@@ -1,7 +1,7 @@
 """The connection to a client: headers go out with the first bytes, and a slow reader holds its upstream back."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ PRESET = "X-Surefoot"
 STATUS = "X-Surefoot-Status"
 REASON = "X-Surefoot-Reason"
 ID = "X-Surefoot-Id"
+STALL_SECONDS = 1.0
 _LITTLE = 1 << 14
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "transfer-encoding")
@@ -42,6 +43,8 @@ class Client:
         self.untouched = False
         """Whether the body is an upstream's, to which nothing can be added."""
         self.pending: list[bytes] = []
+        self.on_stall: list[Callable[[], None]] = []
+        """What it gives up once it stops reading, since its engine runs on and is soon free for others."""
         self._starting = asyncio.Lock()
         self._direct: asyncio.Transport | None = None
         self._said: dict[str, str] = {}
@@ -91,12 +94,19 @@ class Client:
                 self._direct = self.request.transport
 
     async def _in_time(self, writing: Awaitable[None]) -> None:
+        stalled = asyncio.get_running_loop().call_later(STALL_SECONDS, self._stall)
         try:
             async with asyncio.timeout(self._timeout):
                 await writing
         except TimeoutError as error:
             self.abort()
             raise ConnectionAbortedError from error
+        finally:
+            stalled.cancel()
+
+    def _stall(self) -> None:
+        for give_up in self.on_stall:
+            give_up()
 
     async def start(self) -> None:
         async with self._starting:
@@ -126,7 +136,7 @@ class Client:
             self.reply.fail(fault)
             await self.finish()
         elif not isinstance(refusal := fault.upstream, RefusedError):
-            await self.send_json(fault.status, self.api.error(fault))
+            await self.send_json(fault.status, self.api.error(fault), fault.headers)
         elif self.api.translated:  # the upstream's answer is in the shape of another route
             headers = passed_on(refusal.headers, "content-type")
             await self.send_json(refusal.status, self.api.error(fault), headers)

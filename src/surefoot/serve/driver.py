@@ -10,6 +10,7 @@ import msgspec
 
 from surefoot.control.controller import BaseController
 from surefoot.control.generation import Generation, Terms
+from surefoot.control.ledger import missed
 from surefoot.control.legs import Delta
 from surefoot.control.orders import Declined, Order, Plan, Retry
 from surefoot.control.request import Request
@@ -21,13 +22,17 @@ from surefoot.errors import EngineError
 from surefoot.presets import Steering
 from surefoot.run.capabilities import Unsteerable
 from surefoot.run.driver import Driver
+from surefoot.serve.admission.messages import Turn
+from surefoot.serve.admission.seats import Seat
 from surefoot.serve.apis.base import Api, ClientRequest, Ending
 from surefoot.serve.client import Client
-from surefoot.serve.replicas.fleet import Place, Replica, least_loaded
+from surefoot.serve.replicas.cut_cost import FREE_TOKENS, Resume, Size
+from surefoot.serve.replicas.replica import Replica
 from surefoot.text.formats import Format
 
 PAUSES = (0.1, 0.5, 2.0)
 MOST_CUTS = 32
+_BRIEFLY = 0.005  # for a probe to be in the queue before its leg leaves
 
 
 @dataclass(frozen=True)
@@ -38,18 +43,17 @@ class Shared:
     steering: Steering
     client: Client
     api: Api
-    places: list[Place]
-    """All of one kind of engine."""
     control: bool
 
 
 class ProxyDriver(Driver):
-    """It counts as load on its replica until it is released."""
+    """Its seat's places are all of one kind of engine."""
 
     engine: ServerEngine
 
-    def __init__(self, shared: Shared, request: EngineRequest, place: Place, parser: Parser | None = None) -> None:
-        super().__init__(place[0].capabilities(place[1]).engine)
+    def __init__(self, shared: Shared, request: EngineRequest, seat: Seat, parser: Parser | None = None) -> None:
+        super().__init__(seat.place[0].capabilities(seat.place[1]).engine)
+        self.seat = seat
         self._shared, self._client, self._api, self.parser = shared, shared.client, shared.api, parser
         self.request = replace(request, can_move=self._can_move)
         self.failed: list[Replica] = []
@@ -60,30 +64,33 @@ class ProxyDriver(Driver):
         self._awaited: Call | None = None  # the running leg, until its first token
         self._verbatim = False  # until something has to change, the client gets the upstream's own bytes
         self._started = self._first_token = monotonic()
-        self._take_place(place)
+        self._resume: Resume | None = None
+        self._voice = shared.client.id  # one for all of a request's choices
+        self._take_place()
 
-    def _take_place(self, place: Place) -> None:
-        self.place, self.replica = place, place[0]
-        self._known = self.replica.capabilities(place[1])
+    def _take_place(self) -> None:
+        self.replica, card = self.seat.place
+        self._known, self._cost = self.replica.capabilities(card), self.replica.cut_costs[card.name]
         self.engine, self.injected = self._known.engine, self._known.injected
-        self.request.slot = self.request.mark = None
-        self.replica.load += 1
-
-    def release(self) -> None:
-        self.replica.load -= 1
+        self.request.slot, self.request.mark = self.seat.lane.rank, None
 
     def _has_alternative(self) -> bool:
         tried = (*self.failed, self.replica)
-        return any(replica.http.up and replica not in tried for replica, _ in self._shared.places)
+        return any(replica.http.up and replica not in tried for replica, _ in self.seat.places())
 
     def _can_move(self) -> bool:
         return self._has_alternative() and (not hasattr(self, "generation") or self.generation.resumable)
 
-    def _move(self) -> None:
+    async def _move(self) -> None:
         """Give up on this replica. If all have failed, one of them gets another try."""
         self.failed.append(self.replica)
-        self.release()
-        self._take_place(least_loaded(self._shared.places, self.failed))
+        await self.seat.take(Turn.BEGUN, failed=self.failed)
+        self._take_place()
+
+    async def sit_down(self) -> None:
+        """For a further choice, which goes where the first has left the prompt in the cache."""
+        await self.seat.take(Turn.NEW, stay=True)
+        self._take_place()
 
     async def prepare(self) -> str | None:
         """Establish that a cut could be resumed. If not, returns the reason."""
@@ -95,7 +102,7 @@ class ProxyDriver(Driver):
                 return str(why)
             except EngineError as fault:
                 if self._has_alternative() and not fault.blames_request:
-                    self._move()
+                    await self._move()
                 elif fault.status == 504:  # forwarding it would only double the wait
                     raise
                 else:
@@ -105,7 +112,7 @@ class ProxyDriver(Driver):
         if not isinstance(order, Retry):
             return await super()._carry_out(order)
         await asyncio.sleep(order.pause)
-        self._move()
+        await self._move()
         try:
             await self._known.establish(self.request, self.parser)
         except Unsteerable:
@@ -138,12 +145,21 @@ class ProxyDriver(Driver):
             await super().run()
             if not self._in_one_piece():
                 await self._add_afterword()
+            self._note_reread()
+            if self.generation.probes_unusable:
+                await self._known.check_probes(self.request)
         finally:
             self.generation.ledger.probe += self.request.spent
             if self._transcript.filed:
                 self._known.files.add(self.request.path)
-            if self.generation.probes_unusable:
-                self._known.rest_probes()
+
+    def _note_reread(self) -> None:
+        """An engine tells that at the end of a leg, so as a rule only of the last."""
+        if self._resume and self.generation.resumed:
+            self._resume.reread = missed(self.generation.resumed[-1])
+            if self._cost.expected(self._resume.size)[1] > max(FREE_TOKENS, self._resume.size.thought / 2):
+                advice = f"Resumes read most of the thought again. {self.engine.rewind_advice}"
+                self.request.advice = self.request.advice or advice
 
     def _in_one_piece(self) -> bool:
         generation = self.generation
@@ -170,30 +186,37 @@ class ProxyDriver(Driver):
             self._transcript.controller.thought.format.ending,
         ):
             raise Declined(self.request.structured)
-        seconds, queues = monotonic() - self._first_token, call.queues or order.purpose == "probe"
-        if not self.replica.cut_cost.is_worth_it(order.purpose, seconds, queues):
+        state, seconds, wait = self.seat.state, monotonic() - self._first_token, 0.0
+        if call.queues or order.purpose == "probe":  # whose slot is free for a moment before the reply goes on
+            wait = self._cost.queue_wait() if state.wait is None else state.wait
+        size = self._size()
+        if not (self.seat.held and self._cost.is_worth_it(order.purpose, seconds, size, wait, state.full)):
             raise Declined("busy")
 
+    def _size(self) -> Size:
+        return Size(len(self.request.prompt.ids or ()) or len(self.request.prompt.text) // 4, self.generation.tokens)
+
+    def _beside_for(self, probe: Call) -> float:
+        return min(probe.overlap, _BRIEFLY) if self.seat.state.full else probe.overlap
+
     async def _open(self, call: Call) -> Stream:
-        cost, shared = self.replica.cut_cost, self._shared
-        cost.sent(sent := object())
+        cost, shared, sent = self._cost, self._shared, monotonic()
+        cost.sent(self._voice)
         try:
             stream = await self.engine.open(self.request, call)
         except BaseException:
-            cost.dropped(sent)
+            cost.dropped(self._voice)
             raise
-        self._leave()
         self._awaited, self._sent = call, sent
         self._verbatim = call.leg.first and shared.request.stream and shared.request.n == 1 and not self._api.greeted
         if call.leg.first:
             self._client.head(200, stream.exchange.response.headers)
         return stream
 
-    def _leave(self) -> None:
-        if self._stream and self._awaited:
-            self._awaited = None
-            self.replica.cut_cost.dropped(self._sent)
-        super()._leave()
+    async def _cancel(self) -> None:
+        self._awaited = None
+        self._cost.dropped(self._voice)
+        await super()._cancel()
 
     async def _read(self) -> bool:
         if self._client.pending:
@@ -211,11 +234,13 @@ class ProxyDriver(Driver):
             if call.leg.first and delta.chunk and delta.chunk[0] != COMMENT:
                 self._api.learn(delta.chunk)
             if delta.tokens or delta.finish:
-                self._awaited, wait = None, self.replica.cut_cost.heard(self._sent, resumed=not call.leg.first)
+                self._awaited, wait = None, monotonic() - self._sent
+                self._cost.heard(self._voice)
                 if call.leg.first:
                     self._first_token = monotonic()
                 else:
                     self.waits.append(wait)
+                    self._resume = self._cost.resumed(self._voice, wait, self._size())
                 return
 
     def _write(self, events: list[Any], chunk: bytes | None) -> None:

@@ -4,9 +4,16 @@ from surefoot.errors import EngineError
 
 
 class ProxyError(Exception):
-    def __init__(self, status: int, code: str, message: str, upstream: EngineError | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        upstream: EngineError | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
-        self.status, self.code, self.upstream = status, code, upstream
+        self.status, self.code, self.upstream, self.headers = status, code, upstream, headers
 
     @classmethod
     def of(cls, fault: EngineError) -> "ProxyError":

@@ -10,12 +10,12 @@ from surefoot.engines.base import Body
 from surefoot.errors import EngineError
 from surefoot.presets import Steering
 from surefoot.run.tasks import together
+from surefoot.serve.admission.seats import Seat
 from surefoot.serve.apis.base import ClientRequest, encode
 from surefoot.serve.client import Client, passed_on
 from surefoot.serve.driver import ProxyDriver, Shared
 from surefoot.serve.needs import is_open
 from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
-from surefoot.serve.replicas.fleet import Place
 from surefoot.text.formats import left_open
 from surefoot.text.splitter import split_output
 
@@ -29,35 +29,32 @@ class SteeredReply:
         steering: Steering,
         client: Client,
         record: RequestRecord,
-        places: list[Place],
+        seat: Seat,
         control: bool,
     ) -> None:
-        kind = places[0][0].kind
+        kind = seat.place[0].kind
         assert kind
         client.reply = client.api(request, kind, client.pending)
-        self._shared = Shared(request, steering, client, client.reply, places, control)
-        self._client, self._record = client, record
+        self._shared = Shared(request, steering, client, client.reply, control)
+        self._client, self._record, self._seat = client, record, seat
         self._drivers: list[ProxyDriver] = []
 
-    async def run(self, place: Place, keep_text: bool) -> str | None:
+    async def run(self, keep_text: bool) -> str | None:
         """Returns why the request has to be forwarded after all, which can be only while the client has had nothing."""
         shared, record, request, drivers = self._shared, self._record, self._shared.request, self._drivers
         # Only a policy that might end the thought needs the prompt, to see what the template has added.
         preset = shared.steering.preset
         request.upstream.reads_prompt = bool(preset.own) or (preset.calibrated and not why_barred(request.asked))
-        drivers.append(first := ProxyDriver(shared, request.upstream, place))
+        drivers.append(first := ProxyDriver(shared, request.upstream, self._seat))
         try:
             if reason := await first.prepare():
                 return reason
-            for choice in range(1, request.n):  # beside the first, whose prompt is in that replica's cache
-                drivers.append(
-                    ProxyDriver(shared, replace(first.request, choice=choice, spent=0), first.place, first.parser)
-                )
+            for choice in range(1, request.n):
+                other = replace(first.request, choice=choice, spent=0)
+                drivers.append(ProxyDriver(shared, other, self._seat.beside(), first.parser))
             if reason := await self._generate(keep_text):
                 return reason
         finally:
-            for driver in drivers:
-                driver.release()
             record.upstream, record.moves = first.replica.http.name, sum(len(driver.failed) for driver in drivers)
             record.warning = record.warning or first.request.advice
         await self._conclude()
@@ -74,7 +71,7 @@ class SteeredReply:
         try:
             async with together() as group:
                 for driver in self._drivers:
-                    group.create_task(driver.run())
+                    group.create_task(self._run_seated(driver))
         except EngineError as fault:
             if client.started or fault.status not in _OURS_TO_BLAME:
                 raise
@@ -84,6 +81,18 @@ class SteeredReply:
             if not reason:
                 self._complete_record(keep_text)
         return reason
+
+    async def _run_seated(self, driver: ProxyDriver) -> None:
+        """Each choice has a seat of its own, and leaves it before the client has read all."""
+        try:
+            if driver.seat is not self._seat:
+                self._client.on_stall.append(driver.seat.release)
+                await driver.sit_down()
+            await driver.run()
+            driver.seat.release(served=True)
+        finally:
+            if driver.seat is not self._seat:  # which the request keeps, in case it is forwarded after all
+                driver.seat.release()
 
     def _complete_record(self, keep_text: bool) -> None:
         record, generations = self._record, [driver.generation for driver in self._drivers]
@@ -125,6 +134,7 @@ class SteeredReply:
             "reason": record.reason,
             "preset": record.preset,
             "tokens": record.token_fields(),
+            "probes": sum(each.probes for each in generations),
             "cuts": [
                 {"choice": index, "action": cut.decision.action, "after": cut.decision.sentence, "injected": cut.text}
                 for index, generation in enumerate(generations)

@@ -1,125 +1,56 @@
-"""The upstreams: what each one is, which models it has, whether it is well, and which to use."""
+"""The upstreams: which of them serve a model, as they fail, recover, come and go."""
 
 import asyncio
-import random
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from time import monotonic
 
-from surefoot.engines.discover import Server, engine_behind, engine_of, identify
-from surefoot.engines.gateways import Gateway
-from surefoot.engines.http import LOCKED, Headers, Http
+from surefoot.engines.http import Headers, Http
 from surefoot.engines.llamacpp import LlamaCpp
 from surefoot.engines.ollama import Ollama
-from surefoot.engines.server import Card, ServerEngine
-from surefoot.engines.template import ChatTemplate
-from surefoot.errors import EngineError, RefusedError, UnreachableError
-from surefoot.run.capabilities import Capabilities
-from surefoot.serve.replicas.cut_cost import CutCost
+from surefoot.errors import EngineError, UnreachableError
+from surefoot.serve.replicas.replica import Place, Replica, least_loaded
 from surefoot.serve.settings import Settings
 
 _START_SECONDS = 2.0
 
 
-class Replica:
-    def __init__(self, http: Http, on_survey: Callable[[], None], template: ChatTemplate | None = None) -> None:
-        self.http, self._on_survey, self._template = http, on_survey, template
-        self.cut_cost = CutCost()
-        self.load = 0
-        self.kind: type[ServerEngine] | None = None
-        self.gateway: type[Gateway] | None = None
-        self._behind: dict[str, Replica] = {}
-        self.listed: dict[str, Card] = {}
-        """By every name that a model answers to."""
-        self.cards: dict[str, Card] = {}
-        """The same, by the names that clients can use."""
-        self.renamed: dict[str, str | None] = {}
-        """The names that mean another model on an earlier upstream, each with the one to use here, if there is any."""
-        self.surveyed = 0.0
-        self._known: dict[str, Capabilities] = {}
-        self.locked = False
-        """Whether the health check lacks its key, so that only a client's request can show what it serves."""
-        self.borrowing: asyncio.Task[None] | None = None
-
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        self.load += 1
-        try:
-            yield
-        finally:
-            self.load -= 1
-
-    def rank(self) -> tuple[bool, int, float]:
-        """The lowest is the best. Ties are broken by chance, since each worker knows only its own load."""
-        return not self.http.up, self.load + sum(each.load for each in self._behind.values()), random.random()
-
-    def capabilities(self, card: Card) -> Capabilities:
-        assert self.kind
-        if card.name not in self._known:
-            self._known[card.name] = Capabilities(engine_of(self.kind, self.http, card, self._template))
-        return self._known[card.name]
-
-    async def behind(self, card: Card, headers: Headers) -> "Replica":
-        """A gateway's engine for a model, as a replica of its own, or itself if that can't be steered. Loads the model.
-
-        It is asked every time, since a gateway may have started it again with other settings.
-        """
-        assert self.gateway
-        with self.busy():
-            if (engine := await engine_behind(self.gateway(self.http, card.name), headers)) is None:
-                return self
-        inner = self._behind.get(card.name)
-        if not inner or (inner.kind, inner.capabilities(card).engine.card) != (type(engine), engine.card):
-            inner = self._behind[card.name] = Replica(self.http, self._on_survey)
-            inner.kind, inner._known = type(engine), {card.name: Capabilities(engine)}
-        inner.cards = self.cards
-        return inner
-
-    async def survey(self, headers: Headers) -> None:
-        """The health check. A replica that wants a key is well."""
-        try:
-            self._learn(await identify(self.http, headers))
-            self.locked = False
-        except EngineError as fault:
-            self.locked = isinstance(fault, RefusedError) and fault.status in LOCKED
-            self._known = self._known if self.http.up else {}
-            self.http.up = self.locked
-
-    def borrow(self, headers: Headers, unless_within: float) -> asyncio.Task[None] | None:
-        """A survey with a client's key, shared by all who ask meanwhile. Its failure says nothing of the replica."""
-
-        async def survey() -> None:
-            try:
-                with suppress(EngineError):
-                    self._learn(await identify(self.http, headers, borrowed=True))
-            finally:
-                self.borrowing = None
-
-        if not self.borrowing and not (self.http.up and self.surveyed and monotonic() - self.surveyed < unless_within):
-            self.borrowing = asyncio.create_task(survey())
-        return self.borrowing
-
-    def _learn(self, server: Server) -> None:
-        kind, cards, self.gateway, _ = server
-        if not self.http.up or (kind, cards) != (self.kind, self.listed):  # it may have been upgraded
-            self._known, self._behind = {}, {}
-        self.kind, self.listed, self.surveyed, self.http.up = kind, cards, monotonic(), True
-        self._on_survey()
-
-
-Place = tuple[Replica, Card]
-
-
 class Fleet:
     def __init__(self, settings: Settings, on_change: Callable[[Replica], None]) -> None:
-        template, urls = settings.template(), settings.upstream
-        self.replicas = [
-            Replica(Http(url, timeout=settings.timeout, direct=True), self._tell_apart, template) for url in urls
-        ]
-        self._settings, self._on_change = settings, on_change
-        self._headers = {"Authorization": f"Bearer {settings.upstream_key}"} if settings.upstream_key else {}
-        self._first_checks = {replica: asyncio.get_running_loop().create_future() for replica in self.replicas}
+        """`on_change` is told of one that is found, has changed, or is no longer among the `replicas`."""
+        self._settings, self._on_change, self._template = settings, on_change, settings.template()
+        self.headers = {"Authorization": f"Bearer {settings.upstream_key}"} if settings.upstream_key else {}
+        self.replicas: list[Replica] = []
+        self._by_url: dict[str, Replica] = {}
+        self._numbers: dict[Replica, int] = {}  # in the order of their coming, so that no model's name ever shifts
+        self._counter = itertools.count(1)
+        self._checks: dict[Replica, asyncio.Task[None]] = {}
+        self._first_checks: list[asyncio.Future[None]] = []
+        self.replace(settings.upstream)
+
+    def replace(self, urls: Iterable[str]) -> None:
+        """From now on these are the upstreams. One that is left out gets no more requests, and finishes its own."""
+        old, self._first_checks = self._by_url, []
+        self._by_url = {url: old.pop(url, None) or self._add(url) for url in dict.fromkeys(urls)}
+        self.replicas = sorted(self._by_url.values(), key=self._numbers.__getitem__)
+        self._tell_apart()
+        for replica in old.values():
+            self._checks[replica].cancel()
+            self._checks[replica] = asyncio.create_task(self._retire(replica))
+            self._on_change(replica)
+
+    def _add(self, url: str) -> Replica:
+        replica = Replica(Http(url, timeout=self._settings.timeout, direct=True), self._tell_apart, self._template)
+        self._first_checks.append(first := asyncio.get_running_loop().create_future())
+        self._numbers[replica], self._checks[replica] = next(self._counter), asyncio.create_task(self._check(replica, first))
+        return replica
+
+    async def _retire(self, replica: Replica) -> None:
+        await asyncio.sleep(self._settings.check_seconds)  # for a seat that is on its way
+        while replica.whole_load or replica.http.exchanges:
+            await asyncio.sleep(self._settings.check_seconds)
+        await replica.http.close()
+        del self._checks[replica], self._numbers[replica]
 
     def _tell_apart(self) -> None:
         """A name belongs to the model of the first upstream that lists it, even while that is down.
@@ -128,11 +59,11 @@ class Fleet:
         Engines describe weights each in its own way, so only those of one kind can be compared.
         """
         numbers: dict[object, dict[str, int]] = {}
-        for number, replica in enumerate(self.replicas, 1):
+        for replica in self.replicas:
             replica.cards, replica.renamed = {}, {}
             for name, card in replica.listed.items():
                 models = numbers.setdefault((replica.kind, card.name), {})
-                first = models.setdefault(card.weights, number)
+                first = models.setdefault(card.weights, self._numbers[replica])
                 if card.weights == next(iter(models)):
                     replica.cards[name] = card
                 elif replica.kind is LlamaCpp:
@@ -143,32 +74,31 @@ class Fleet:
                     replica.renamed[name] = None
 
     async def close(self) -> None:
-        for replica in self.replicas:
-            if replica.borrowing:
-                replica.borrowing.cancel()
+        tasks = [*self._checks.values(), *(replica.borrowing for replica in self._checks if replica.borrowing)]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        for replica in list(self._checks):
             await replica.http.close()
 
     async def surveyed(self) -> None:
         """Wait for the first health checks, but not for a replica that is slow to answer."""
-        await asyncio.wait(self._first_checks.values(), timeout=_START_SECONDS)
+        await asyncio.wait(self._first_checks, timeout=_START_SECONDS)
 
-    async def watch(self) -> None:
-        await asyncio.gather(*map(self._check, self.replicas))
-
-    async def _check(self, replica: Replica) -> None:
+    async def _check(self, replica: Replica, first: asyncio.Future[None]) -> None:
         reported = None
-        await replica.survey(self._headers)
-        self._first_checks[replica].set_result(None)
+        await replica.survey(self.headers)
+        first.set_result(None)
         while True:
             if reported != (replica.http.up, replica.kind, replica.cards):
                 reported = replica.http.up, replica.kind, replica.cards
                 self._on_change(replica)
             await asyncio.sleep(self._settings.check_seconds)
-            await replica.survey(self._headers)
+            await replica.survey(self.headers)
 
     async def places(self, model: object, headers: Headers) -> list[Place]:
         """Where a model is served. Empty if nowhere."""
-        found, seconds = self._serving(model), self._settings.check_seconds
+        found, seconds = self.serving(model), self._settings.check_seconds
         well = [replica for replica in self.replicas if replica.http.up]
         if any(replica.http.up for replica, _ in found):
             for replica in well:
@@ -178,9 +108,9 @@ class Fleet:
         # One that is down is left to the health checks, unless there is no other.
         if surveys := [survey for replica in well or self.replicas if (survey := replica.borrow(headers, seconds))]:
             await asyncio.wait(surveys)
-        return self._serving(model)
+        return self.serving(model)
 
-    def _serving(self, model: object) -> list[Place]:
+    def serving(self, model: object) -> list[Place]:
         if isinstance(model, str) and (found := [(r, r.cards[model]) for r in self.replicas if model in r.cards]):
             name = found[0][1].name
             return [(replica, replica.cards[name]) for replica in self.replicas if name in replica.cards]
@@ -188,7 +118,7 @@ class Fleet:
         known = [replica for replica in self.replicas if replica.cards]
         names = {card.name for replica in known for card in replica.cards.values()}
         if len(names) == 1 and all(r.kind is LlamaCpp or (not model and r.kind is not Ollama) for r in known):
-            return self._serving(names.pop())
+            return self.serving(names.pop())
         return []
 
 
@@ -210,7 +140,3 @@ async def past_gateways(places: list[Place], headers: Headers) -> list[Place]:
         if fault.status == 504:  # forwarding it would only double the wait
             raise
         return [place]
-
-
-def least_loaded(places: list[Place], failed: Collection[Replica] = ()) -> Place:
-    return min(places, key=lambda place: (not place[0].http.up, place[0] in failed, place[0].rank()))

@@ -8,7 +8,8 @@ from multidict import CIMultiDict
 from surefoot.engines.base import Body
 from surefoot.engines.http import CHECK_SECONDS, Exchange, Headers
 from surefoot.errors import EngineError
-from surefoot.serve.replicas.fleet import Fleet, Replica
+from surefoot.serve.replicas.fleet import Fleet
+from surefoot.serve.replicas.replica import Replica
 
 _LISTS = {"/v1/models": ("data", "id"), "/api/tags": ("models", "name"), "/api/ps": ("models", "name")}
 _FOR_BROWSERS = ("access-control-", "vary")

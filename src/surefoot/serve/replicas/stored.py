@@ -11,7 +11,7 @@ import msgspec
 
 from surefoot.engines.http import CHECK_SECONDS, Headers
 from surefoot.errors import EngineError
-from surefoot.serve.replicas.fleet import Replica
+from surefoot.serve.replicas.replica import Replica
 
 _ROUTE = re.compile(r"/v1/responses(?:/([^/]+)(/.+)?)?/?")
 _LONGEST_ID = 512

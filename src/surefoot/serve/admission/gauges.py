@@ -1,0 +1,38 @@
+"""Tell the desk how long each engine's own queue is, for as long as the proxy has requests there."""
+
+import asyncio
+from time import monotonic
+
+from surefoot.serve.admission.messages import Reading
+from surefoot.serve.admission.seats import Admission
+from surefoot.serve.replicas.fleet import Fleet
+from surefoot.serve.replicas.replica import Replica
+
+SECONDS = 1.0
+
+
+async def read_gauges(fleet: Fleet, admission: Admission) -> None:
+    reading: set[Replica] = set()
+
+    async def read(replica: Replica) -> None:
+        lanes = replica.own_lanes()
+        loads = await replica.read_loads(fleet.headers)
+        reading.remove(replica)
+        for number, lane in enumerate(lanes):
+            admission.send(Reading(lane.name, *(loads[number][:2] if len(loads) == len(lanes) else ())))
+
+    def is_due(replica: Replica) -> bool:
+        state = admission.states.get(replica.own_lanes()[0].name)
+        if state and monotonic() - state.read_at < 0.8 * SECONDS:  # another worker has just looked
+            return False
+        if not replica.loads:
+            return bool(state and state.wait is not None and state.read_at)  # so that what was learned is let go
+        return bool(replica.load or (state and state.wait))
+
+    async with asyncio.TaskGroup() as group:
+        while True:
+            await asyncio.sleep(SECONDS)
+            for replica in fleet.replicas:
+                if replica not in reading and is_due(replica):
+                    reading.add(replica)
+                    group.create_task(read(replica))

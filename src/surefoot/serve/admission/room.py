@@ -1,0 +1,49 @@
+"""How many of the proxy's requests one engine runs at once, with none waiting in its own queue."""
+
+import math
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 128.0
+
+
+class Room:
+    """It is learned from the engine's gauges, since memory and other clients may leave less than any setting says.
+
+    Too little room wastes the engine. So while requests wait, one more is tried now and then, and then twice as many.
+    """
+
+    def __init__(self) -> None:
+        self.most: int | None = None
+        """As the engine's settings have it."""
+        self.queued = 0
+        """Requests that wait in the engine, or may, since more are being tried."""
+        self.running = 0
+        self._learned: int | None = None
+        self._waiting = self._step = 0
+        self._found: int | None = None
+        self._pause, self._try_at = _FIRST_PAUSE, 0.0
+
+    @property
+    def size(self) -> int | None:
+        return min(filter(None, (self.most, self._learned)), default=None)
+
+    def read(self, running: int, waiting: int, seated: int, wanted: bool, now: float) -> None:
+        """`seated` of the engine's requests are the proxy's, and `wanted` is whether it holds more."""
+        # One that is seen once may only be replacing its own leg. While more start, the engine is not full.
+        queued = min(waiting, self._waiting) if running <= self.running else 0
+        self.running, self._waiting = running, waiting
+        if queued:
+            ours = min(running, seated - queued)
+            # Where the queue is mostly others', holding requests back would only make them wait twice.
+            self._learned = ours if ours >= max(1, running / 2) else None
+            self._pause = min(_LONGEST_PAUSE, 4 * self._pause) if self._step and ours == self._found else self._pause
+            self._pause = self._pause if ours == self._found else _FIRST_PAUSE
+            self._found, self._step, self._try_at = ours, 0, now + self._pause
+        elif not waiting:
+            grows = wanted and self._learned and now >= self._try_at and self._learned < (self.most or math.inf)
+            self._step = max(1, 2 * self._step) if grows else 0
+            self._learned = self._learned and self._learned + self._step
+        self.queued = queued or (self._step == 1)
+
+    def forget(self) -> None:
+        """Its gauges can't be read any more."""
+        self._learned, self.queued, self._waiting, self._step = None, 0, 0, 0

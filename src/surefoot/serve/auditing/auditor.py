@@ -1,0 +1,101 @@
+"""Run audits in the background, on seats that no client wants."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from surefoot.audit.audits import run_audit
+from surefoot.audit.compare import Answer, Judging
+from surefoot.control.orders import Declined
+from surefoot.errors import EngineError
+from surefoot.run.capabilities import Capabilities, Unsteerable
+from surefoot.serve.admission.messages import Turn
+from surefoot.serve.admission.seats import Seat
+from surefoot.serve.auditing.audit_record import AuditRecord
+from surefoot.serve.auditing.finish import Finisher, Fork
+
+PATIENCE = 900.0
+"""Seconds for which an audit may wait for a seat, until its first finish is made."""
+MOST_AUDITS, MOST_BYTES = 64, 128 << 20
+"""That a worker holds at once, and of their requests."""
+
+
+@dataclass
+class Job:
+    done: AuditRecord
+    fork: Fork
+    seat: Seat
+    size: int
+    """Of its request, in bytes."""
+    finishes: int = 0
+
+
+class Auditor:
+    def __init__(self, on_done: Callable[[AuditRecord], None], judge: Judging | None, gives_way: bool = True) -> None:
+        """`on_done` is told of every audit, dropped or not. Only where there are no clients need it not give way."""
+        self._on_done, self._judge, self._turn = on_done, judge, Turn.SPARE if gives_way else Turn.BEGUN
+        self._jobs: dict[asyncio.Task[None], Job] = {}
+
+    def add(self, job: Job) -> None:
+        if self._turn == Turn.SPARE and (
+            len(self._jobs) >= MOST_AUDITS or sum(each.size for each in self._jobs.values()) > MOST_BYTES
+        ):
+            job.done.dropped = "backlog"
+            self._on_done(job.done)
+            return
+        self._jobs[task := asyncio.create_task(self._run(job))] = job
+        task.add_done_callback(self._conclude)
+
+    async def close(self) -> None:
+        for task in self._jobs:
+            task.cancel()
+        if self._jobs:
+            await asyncio.wait(list(self._jobs))
+
+    def _conclude(self, task: asyncio.Task[None]) -> None:
+        done = self._jobs.pop(task).done
+        if task.cancelled() or task.exception():
+            done.dropped = "shutdown" if task.cancelled() else "error"
+        elif done.audit:
+            done.dropped = None
+        self._on_done(done)
+
+    async def _run(self, job: Job) -> None:
+        done, finish = job.done, partial(self._finish, job)
+        done.audit, done.unsteered = await run_audit(
+            done.record.request, done.steered, finish, job.fork.tokens, self._judge
+        )
+
+    async def _finish(self, job: Job) -> Answer | None:
+        """One that checks a change waits for as long as it takes, since to drop it would hide the change."""
+        done, seat, fork = job.done, job.seat, job.fork
+        patience = PATIENCE if self._turn == Turn.SPARE and not job.finishes else None
+        try:
+            while True:
+                async with asyncio.timeout(patience and patience - seat.waited):
+                    await seat.take(self._turn)
+                known = seat.place[0].capabilities(seat.place[1])
+                finisher = Finisher(known.engine, fork, seat.lane.rank)
+                try:
+                    if not await seat.unless_revoked(self._generate(finisher, known, fork)):
+                        fork = finisher.reached
+                        continue
+                finally:
+                    done.spent += finisher.spent
+                done.thought, job.finishes = done.thought or finisher.thought(), job.finishes + 1
+                return finisher.answer()
+        except TimeoutError:
+            done.dropped = "busy"
+        except (Declined, Unsteerable):
+            done.dropped = "cannot_resume"
+        except EngineError:
+            done.dropped = "error"
+        finally:
+            seat.release()
+        return None
+
+    @staticmethod
+    async def _generate(finisher: Finisher, known: Capabilities, fork: Fork) -> None:
+        await known.establish(finisher.request, fork.parser)  # it may be on another replica
+        await finisher.run()
