@@ -13,9 +13,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from surefoot.errors import UnansweredError
+from surefoot.jobs.judge import JudgeSettings, open_judge
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels.agreement import Agreement
-from surefoot.learn.labels.llm_client import JudgeSettings, open_judge
 from surefoot.learn.labels.prompts import FILTER, OUTCOME
 from surefoot.learn.sources.corpus import read_corpus
 from surefoot.learn.sources.store import open_store

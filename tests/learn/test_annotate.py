@@ -22,7 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scripted import Scripted
 
-from surefoot.learn.labels import llm_client as judge
+from surefoot.jobs import judge
 from surefoot.learn.labels import prompts
 from surefoot.learn.labels.episodes import REACH, Episode, episodes, steps
 from surefoot.learn.labels.heuristic_labeller import outcome_of

@@ -9,8 +9,9 @@ from bench import RIGHT, ScriptedJudge, adder, arun, corpus, judged, outcomes, r
 from scripted import Scripted
 from servers import free_port
 
-from surefoot.learn.labels import llm_client as judge
+from surefoot.jobs import judge
 from surefoot.learn.labels import prompts
+from surefoot.learn.labels.llm_labeller import check_judge
 
 
 @pytest.fixture(autouse=True)
@@ -198,5 +199,5 @@ async def test_the_check_of_a_judge_is_one_request_and_outlasts_a_busy_moment():
     count = itertools.count()
     async with ScriptedJudge() as server:
         server.screen = lambda *_: None if next(count) else web.Response(status=503)
-        await judge.check_judge(judge.JudgeSettings(url=server.url))
+        await check_judge(judge.JudgeSettings(url=server.url))
     assert len(server.asked) == 1

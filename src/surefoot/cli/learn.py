@@ -24,7 +24,7 @@ from surefoot.evaluate.store import locked
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels.annotate import LabelCounts
-from surefoot.learn.labels.llm_client import check_judge
+from surefoot.learn.labels.llm_labeller import check_judge
 from surefoot.learn.policy.adapting import Finding, adapt, read_thoughts, scorable
 from surefoot.learn.sources.collect import CollectSettings, collect
 from surefoot.learn.sources.corpus import RawTrace, manifest_of, read_rollouts, traces_file

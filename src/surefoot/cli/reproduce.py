@@ -26,7 +26,7 @@ from surefoot.engines import connect
 from surefoot.errors import EngineError, SurefootError, masked, masked_url
 from surefoot.evaluate import benchmarks
 from surefoot.learn.analysis.published import METHODS, beside_the_paper
-from surefoot.learn.labels.llm_client import check_judge
+from surefoot.learn.labels.llm_labeller import check_judge
 from surefoot.learn.sources.corpus import manifest_of
 from surefoot.learn.sources.store import open_store, require_own
 from surefoot.learn.train.recipes import RECIPES

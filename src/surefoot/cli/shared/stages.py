@@ -20,11 +20,11 @@ from surefoot.evaluate import evaluation
 from surefoot.evaluate.rollout import INSTRUCTION
 from surefoot.grading.grader import Grader
 from surefoot.jobs import replicas
+from surefoot.jobs.judge import MAX_COST, JudgeSettings, open_judge
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels import llm_labeller, prompts
 from surefoot.learn.labels.annotate import LabelCounts, annotate, unlabelled
 from surefoot.learn.labels.heuristic_labeller import HeuristicLabeller, labeller_for, require_same_model
-from surefoot.learn.labels.llm_client import MAX_COST, JudgeSettings, open_judge
 from surefoot.learn.sources import imports
 from surefoot.learn.sources.collect import DEEPSCALER, CollectSettings, ProblemSet
 from surefoot.learn.sources.corpus import Labels, RawTrace

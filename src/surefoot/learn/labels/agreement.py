@@ -11,9 +11,9 @@ from surefoot.errors import SurefootError
 from surefoot.learn.analysis.analysis import KINDS, step_kinds
 from surefoot.learn.labels.episodes import REACH
 from surefoot.learn.sources.corpus import LabelledTrace, stream_corpus
-from surefoot.learn.sources.store import digest
 from surefoot.learn.train.recipes import onsets_of
 from surefoot.learn.train.scoring import PlainSentences
+from surefoot.records.replies import digest
 from surefoot.records.tables import Ambiguous, read_table
 from surefoot.report.tables import csv_of
 

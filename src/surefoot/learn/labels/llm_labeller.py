@@ -4,16 +4,19 @@ import asyncio
 import re
 from collections import Counter
 from collections.abc import Awaitable, Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast
 
 from surefoot.detect.detector import StackedDetector
-from surefoot.errors import UnansweredError, is_rejection
+from surefoot.errors import SurefootError, UnansweredError, is_rejection
+from surefoot.jobs.judge import CHARACTERS_A_TOKEN, Judge, JudgeSettings, open_judge
+from surefoot.jobs.progress import Progress
 from surefoot.learn.labels import prompts
 from surefoot.learn.labels.episodes import REACH, Episode, detect, episodes, steps
-from surefoot.learn.labels.llm_client import CHARACTERS_A_TOKEN, Judge, JudgeSettings
 from surefoot.learn.labels.prompts import EXTRACT, FILTER, KIND, OUTCOME, REFLECTIVE, JudgeTask
 from surefoot.learn.sources.corpus import LabelledRecheck, Labels, RawTrace, Span
-from surefoot.learn.sources.store import is_void
+from surefoot.learn.sources.store import is_void, open_store
 from surefoot.text.sentences import Sentence
 
 NOT_VERBATIM = "not_verbatim"
@@ -167,3 +170,12 @@ def estimate(rollouts: Iterable[RawTrace], settings: JudgeSettings) -> str:
         f"{said}, which would cost {settings.cost(read, written):,.2f}{settings.assumption}. A judge that thinks costs "
         f"{settings.cost(0, 100 * requests):,.2f} more for each 100 tokens a request. The cap is {settings.max_cost:g}."
     )
+
+
+async def check_judge(settings: JudgeSettings) -> None:
+    """That it answers one short question, before hours go into the traces that it is to judge."""
+    with TemporaryDirectory() as folder, open_store(Path(folder)) as store:  # where no earlier reply can stand in
+        async with open_judge(settings, store, Progress()) as judge:
+            reply = await judge.ask(FILTER.messages(sentence="Let me double-check that."))
+    if not FILTER.choice(reply):
+        raise SurefootError(f"The judge {judge.model} was asked for yes or no, and replied {reply[:80]!r}.")

@@ -11,7 +11,8 @@ from surefoot.engines.stream import GeneratorStream
 from surefoot.evaluate.rollout import INSTRUCTION, messages_for
 from surefoot.jobs.progress import Progress
 from surefoot.learn.sources.corpus import RawTrace
-from surefoot.learn.sources.store import CachedReply, CorpusStore, digest
+from surefoot.learn.sources.store import CorpusStore
+from surefoot.records.replies import CachedReply, digest
 from surefoot.run.driver import run_branch
 from surefoot.text.boxes import rest_of_box
 from surefoot.text.formats import format_of_prompt, left_open

@@ -20,9 +20,10 @@ from surefoot.jobs.schedule import Job, Permits, Schedule
 from surefoot.learn.sources.corpus import RawTrace
 from surefoot.learn.sources.logs import is_log, logged_problems
 from surefoot.learn.sources.probing import CORRECT, TrialRecorder, TrialReply, graded
-from surefoot.learn.sources.store import CorpusStore, digest, problem_id_of
+from surefoot.learn.sources.store import CorpusStore, problem_id_of
 from surefoot.presets import Steering
 from surefoot.records.problems import read_problems
+from surefoot.records.replies import digest
 from surefoot.records.runs import BASE, Problem
 from surefoot.run.capabilities import why_no_thought
 from surefoot.run.reply import Reply, Run, does_not_think

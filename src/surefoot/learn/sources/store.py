@@ -4,41 +4,21 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
 
 from surefoot.errors import SurefootError
 from surefoot.evaluate.store import locked, require_same
 from surefoot.learn.sources.corpus import LABELS, MANIFEST, TRACES, CorpusManifest, Labels, RawTrace, manifest_of
 from surefoot.records import atomic, journal
+from surefoot.records.replies import CachedReply, digest
 from surefoot.records.runs import write_manifest
 
 REPLIES = "replies.jsonl"
 FILES = (MANIFEST, TRACES, f"{TRACES}.gz", LABELS, REPLIES)
 _LATE_TRIALS = ".surefoot-trials.jsonl"
-
-
-class CachedReply(Struct, omit_defaults=True):
-    """What a judge or a probe answered."""
-
-    key: str
-    text: str
-    read: int
-    written: int
-    """Tokens."""
-    cut_at: int | None = None
-    """The limit, if the reply ran into it."""
-    confidence: float | None = None
-    paid: bool = False
-    """Whether it counts towards a spending cap."""
-
-
-def digest(*parts: object) -> str:
-    return blake2b(msgspec.json.encode(parts), digest_size=12).hexdigest()
 
 
 def problem_id_of(text: str) -> str:

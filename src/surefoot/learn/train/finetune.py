@@ -17,9 +17,9 @@ from surefoot.detect.features import EncoderInput
 from surefoot.engines.inprocess.hub import fetch_checkpoint
 from surefoot.errors import SurefootError
 from surefoot.jobs.progress import Progress
-from surefoot.learn.sources.store import digest
 from surefoot.learn.train.recipes import Recipe
 from surefoot.records import atomic
+from surefoot.records.replies import digest
 
 CHECKPOINT_SECONDS = 300.0
 _WARM_UP = 0.06  # of the steps

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from surefoot.detect.features import EncoderInput, questions
 from surefoot.errors import SurefootError
 from surefoot.learn.sources.corpus import LabelledTrace, Span
-from surefoot.learn.sources.store import digest
+from surefoot.records.replies import digest
 from surefoot.text.sentences import Sentence, split
 
 PARTS = 10

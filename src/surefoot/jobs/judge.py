@@ -3,14 +3,12 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
@@ -19,8 +17,7 @@ from surefoot.engines.http import Http
 from surefoot.engines.network import is_this_machine, server_root
 from surefoot.errors import EngineError, RefusedError, SurefootError, UnansweredError, UnreachableError, is_rejection
 from surefoot.jobs.progress import Progress
-from surefoot.learn.labels.prompts import FILTER
-from surefoot.learn.sources.store import CachedReply, CorpusStore, digest, open_store
+from surefoot.records.replies import CachedReply, digest
 from surefoot.text.splitter import answer_of
 
 PAUSES = (1, 2, 4, 8, 16, 32, 60)
@@ -75,9 +72,20 @@ class JudgeSettings:
         return (read * self.rates[0] + written * self.rates[1]) / 1e6
 
 
+class Replies(Protocol):
+    @property
+    def replies(self) -> dict[str, CachedReply]: ...
+
+    def add_reply(self, reply: CachedReply) -> CachedReply: ...
+
+    def every_reply(self) -> Iterator[CachedReply]: ...
+
+
 class Judge:
+    """With no store, it keeps nothing of what it was asked."""
+
     def __init__(
-        self, settings: JudgeSettings, http: Http, root: str, model: str, store: CorpusStore, progress: Progress
+        self, settings: JudgeSettings, http: Http, root: str, model: str, store: Replies | None, progress: Progress
     ) -> None:
         self.settings, self.model = settings, model
         self._http, self._root, self._store, self._progress = http, root, store, progress
@@ -95,7 +103,7 @@ class Judge:
         self._not_before = 0.0
         self._fault: SurefootError | None = None
         self._stopped = asyncio.Event()
-        paid = [(reply.read, reply.written) for reply in store.every_reply() if reply.paid]
+        paid = [(reply.read, reply.written) for reply in store.every_reply() if reply.paid] if store else []
         self.spent = sum(self.settings.cost(*tokens) for tokens in paid)
         """On this folder, by earlier runs too."""
         self._reserved: list[float] = []
@@ -112,11 +120,12 @@ class Judge:
             return bool(reply.text and not reply.cut_at and parses(reply.text))
 
         async with self._asking.setdefault(key, asyncio.Lock()):
-            reply = earlier = self._store.replies.get(key)
+            reply = earlier = self._store.replies.get(key) if self._store else None
             if reply is None or not (key in self._asked or useful(reply)):
                 async with self._room:
                     reply = await self._fetch(key, messages)
-                    self._asked.add(key)
+                    if self._store:
+                        self._asked.add(key)
                     # Those that failed before don't count, or a few that always do would stop every run at its start.
                     self._useless = 0 if useful(reply) else self._useless + (earlier is None)
                     if self._useless >= _MOST_USELESS:
@@ -125,6 +134,11 @@ class Judge:
         if not useful(reply) and (lack := _lack(reply)):
             raise UnansweredError(lack)
         return reply.text
+
+    def resume(self) -> None:
+        """After a fault, for a caller that outlives it. The spending cap still holds."""
+        self._fault, self._useless = None, 0
+        self._stopped.clear()
 
     def _stop(self, fault: SurefootError) -> None:
         """After this, nothing more is sent."""
@@ -192,7 +206,7 @@ class Judge:
 
     def _pay(self, reply: CachedReply) -> CachedReply:
         self.spent += self.settings.cost(reply.read, reply.written)
-        return self._store.add_reply(reply)
+        return self._store.add_reply(reply) if self._store else reply
 
     def _read(self, data: Any, most: CachedReply) -> CachedReply:
         with self._http.expecting("a chat completion"):
@@ -256,17 +270,8 @@ def _most_read(messages: Messages) -> int:
     return sum(len(each["content"].encode()) for each in messages) + _TEMPLATE_TOKENS
 
 
-async def check_judge(settings: JudgeSettings) -> None:
-    """That it answers one short question, before hours go into the traces that it is to judge."""
-    with TemporaryDirectory() as folder, open_store(Path(folder)) as store:  # where no earlier reply can stand in
-        async with open_judge(settings, store, Progress()) as judge:
-            reply = await judge.ask(FILTER.messages(sentence="Let me double-check that."))
-    if not FILTER.choice(reply):
-        raise SurefootError(f"The judge {judge.model} was asked for yes or no, and replied {reply[:80]!r}.")
-
-
 @asynccontextmanager
-async def open_judge(settings: JudgeSettings, store: CorpusStore, progress: Progress) -> AsyncIterator[Judge]:
+async def open_judge(settings: JudgeSettings, store: Replies | None, progress: Progress) -> AsyncIterator[Judge]:
     """The URL is a base as OpenAI's client takes it, or a bare server's address."""
     if server_root(settings.url) is None:
         raise SurefootError("The judge must be a URL, such as https://api.openai.com/v1.")
