@@ -1,0 +1,78 @@
+"""Read the one value that a reply gives, and set two side by side. What is in doubt is left unread."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+from surefoot.grading import words
+from surefoot.text.boxes import last_box
+
+_LONGEST = 300  # characters of a value
+_BOX = re.compile(r"(?=\\(?:boxed|fbox))")
+_DRESS = re.compile(r"\\(?:left|right|displaystyle)(?![a-z])|(?<!\\)\\[,;:! ]|\\(?=[%$])|(?<!\d)\s+|\s+(?!\d)")
+_TEXT = re.compile(r"\\(?:text(?:bf|rm)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
+_NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?"
+_QUANTITY = re.compile(rf"(-?)(?:({_NUMBER})(?:/([1-9]\d*))?|\\frac\{{(-?\d+)\}}\{{([1-9]\d*)\}})(\D*)", re.ASCII)
+_IN_PROSE = re.compile(r"[-−$€£]*\d(?:[\d.,:/]*\d)?(?: ?(?:%|[^\W\d]+(?:/\w+)?))?")
+_HEDGE = re.compile(
+    r"(?i)n['’]t\b|\b(?:not|no|never|cannot|or|if|unless|but|than|least|most|over|under|minus|negative|half)\b"
+    r"|[\\^√π<>≤≥±²³]"
+)
+_COUNTING = re.compile(r"(?i)\bhow (?:many|much|long|old|far|fast)\b|\b(?:calculate|compute)\b|\bwhat(?: is|'s) \d")
+
+
+class Value(NamedTuple):
+    texts: tuple[str, ...]
+    boxed: bool = False
+
+
+def boxes_in(reply: str) -> tuple[str, ...]:
+    """Each that differs, in the order of its last use."""
+    found = (_bare(box) for piece in reversed(_BOX.split(reply)) if (box := last_box(piece)))
+    return tuple(reversed(dict.fromkeys(found)))
+
+
+def value_in(reply: str, question: str) -> Value | None:
+    if (box := last_box(reply)) is not None:
+        return Value(boxes_in(reply), boxed=True) if box else None
+    lines = [line for line in reply.splitlines() if line.strip()]
+    last = words.plain(lines[-1]) if lines else ""
+    if len(last) > _LONGEST or re.search(r"\w\*\*\d", reply):  # a power, which would be taken for bold
+        return None
+    given = words.stated("\n".join(lines[-2:]))[:1]
+    said = given[0] if given and last.endswith(given[0]) else last if len(lines) == 1 else ""
+    if said and _COUNTING.search(question) and not _HEDGE.search(said):
+        asked = set(re.findall(r"\d+", question))
+        new = [each for each in _IN_PROSE.findall(said) if not asked.issuperset(re.findall(r"\d+", each))]
+        if len(new) == 1 and not new[0].strip("0123456789") and said.rstrip(".").endswith(new[0]):
+            return Value((new[0],))
+    return Value((_bare(said.rstrip(".。")),)) if said else None
+
+
+def _bare(text: str) -> str:
+    text = re.sub(r"\\[dt]frac", r"\\frac", _TEXT.sub(r"\1", text.replace("{,}", ",").replace("−", "-")))
+    return _DRESS.sub("", re.sub(r"\\frac(\d)(\d)", r"\\frac{\1}{\2}", text))
+
+
+def _quantity(text: str) -> tuple[Fraction, str] | None:
+    """A number, and whatever follows it."""
+    if len(text) > _LONGEST or not (found := _QUANTITY.fullmatch(text)):
+        return None
+    sign, whole, divisor, above, below, unit = found.groups()
+    number = Fraction((whole or above).replace(",", "")) / int(divisor or below or 1)
+    return -number if sign else number, unit
+
+
+def same_value(a: Value, b: Value) -> bool | None:
+    """None if they are written differently, and may yet mean the same."""
+    if a.texts == b.texts:
+        return True
+    if len(a.texts) > 1 or len(b.texts) > 1:
+        return None
+    (first,), (second,) = a.texts, b.texts
+    x, y = _quantity(first), _quantity(second)
+    if x and y and x[1] == y[1]:
+        return x[0] == y[0]
+    if first.isalpha() and first[1:] == second[1:] and len(first) > 1 and first.lower() == second.lower():
+        return True  # only a word's first letter: CO is not Co
+    return False if {first.lower(), second.lower()} in ({"yes", "no"}, {"true", "false"}) else None
