@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
-from surefoot.audit.values import boxes_in, same_value, value_in
+from surefoot.audit.values import boxes_in, options_in, same_value, value_in
 from surefoot.control.request import Request
 from surefoot.control.scope import LONGEST_QUESTION, VALUES, need_of
 from surefoot.grading import values, words
@@ -179,12 +179,14 @@ def _by_kind(request: Request, a: str, b: str, judged: bool) -> Comparison | Non
         return None
     a, b = words.unwrapped(a), words.unwrapped(b)
     if need.kind == "choice":
-        first, second = (words.letter_in(each) if len(boxes_in(each)) < 2 else "" for each in (a, b))
+        first, second = options_in(a), options_in(b)
         return _verdict(first == second, "choice") if first and second else None
     question = next((turn.text for turn in reversed(request.turns) if turn.role == "user"), "")[:LONGEST_QUESTION]
     if need.kind not in VALUES or not ((given := value_in(a, question)) and (wanted := value_in(b, question))):
         return None
     same = same_value(given, wanted)
-    if same is None and not judged and given.boxed and wanted.boxed:
-        same = False  # To leave these out would hide every changed formula. The noise takes up those that are not.
+    if same is None and not judged and given.declared and wanted.declared:
+        same = (
+            False  # To leave these out would hide every changed formula or name. The noise takes up those that are not.
+        )
     return None if same is None else _verdict(same, "value")

@@ -24,7 +24,7 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Findings:
     """A figure is None where nothing is known of it."""
 
     changed: Range | None = None
@@ -42,15 +42,15 @@ class Estimate:
     """The same, less the audits' own tokens."""
 
 
-def estimate(tally: Tally) -> Estimate:
+def estimate(tally: Tally) -> Findings:
     each = _mean_saving(tally)
     saved = (each, _share_saved(tally, each, 0), _share_saved(tally, each, tally.audit_tokens))
     if not (n := tally.compared):
-        return Estimate(None, None, None, None, tally.cut_share if tally.audits else None, *saved)
+        return Findings(None, None, None, None, tally.cut_share if tally.audits else None, *saved)
     changed, beyond = _mean((0.0, 1.0), (n - tally.changed, tally.changed)), _beyond(tally)
     worst = (beyond.high * n + tally.incomparable) / tally.audits * tally.cut_share
     noise = min(max(changed.value - beyond.value, 0), 1)
-    return Estimate(changed, noise, beyond, beyond.times(tally.cut_share), worst, *saved)
+    return Findings(changed, noise, beyond, beyond.times(tally.cut_share), worst, *saved)
 
 
 def _beyond(tally: Tally) -> Range:

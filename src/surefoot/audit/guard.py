@@ -17,9 +17,9 @@ from surefoot.presets import Steering
 
 VERSION = 1
 RISK = 0.05
-BETS = ((0.08, 0.1), (0.3, 0.3), (0.55, 0.6))
+BETS = ((0.1, 0.1), (0.4, 0.8), (0.8, 0.1))
 """The part of its wealth that each bettor could lose on one audit, and its share of the stake."""
-HELD_BACK = 0.2
+HELD_BACK = 0.1
 """Of the stake. It is paid out a little at each audit, for harm that begins when the rest has been lost."""
 _PAYOUT = 500  # audits: by three times as many, half of it is paid
 _MOST_HALVINGS = 2

@@ -13,7 +13,11 @@ _DRESS = re.compile(r"\\(?:left|right|displaystyle)(?![a-z])|(?<!\\)\\[,;:! ]|\\
 _TEXT = re.compile(r"\\(?:text(?:bf|rm)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
 _NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?"
 _QUANTITY = re.compile(rf"(-?)(?:({_NUMBER})(?:/([1-9]\d*))?|\\frac\{{(-?\d+)\}}\{{([1-9]\d*)\}})(\D*)", re.ASCII)
-_IN_PROSE = re.compile(r"[-−$€£]*\d(?:[\d.,:/]*\d)?(?: ?(?:%|[^\W\d]+(?:/\w+)?))?")
+_RESULT = re.compile(rf"(?:\bis|\bare|\bequals|=) (-?{_NUMBER}(?:%| [a-z/]+)?)$")
+_CHOSEN = re.compile(
+    r"(?i)(?:【[回解]答】|(?:(?:final |the )?answers?|[回解]答|正解|答案) ?[:：]) ?([a-j](?:(?: ?[,、，] ?| and )[a-j])*)[.。]?"
+)
+_FEW_WORDS = 3
 _HEDGE = re.compile(
     r"(?i)n['’]t\b|\b(?:not|no|never|cannot|or|if|unless|but|than|least|most|over|under|minus|negative|half)\b"
     r"|[\\^√π<>≤≥±²³]"
@@ -23,7 +27,8 @@ _COUNTING = re.compile(r"(?i)\bhow (?:many|much|long|old|far|fast)\b|\b(?:calcul
 
 class Value(NamedTuple):
     texts: tuple[str, ...]
-    boxed: bool = False
+    declared: bool
+    """Whether it is the answer alone, and no sentence that holds it."""
 
 
 def boxes_in(reply: str) -> tuple[str, ...]:
@@ -34,19 +39,29 @@ def boxes_in(reply: str) -> tuple[str, ...]:
 
 def value_in(reply: str, question: str) -> Value | None:
     if (box := last_box(reply)) is not None:
-        return Value(boxes_in(reply), boxed=True) if box else None
+        return Value(boxes_in(reply), declared=True) if box else None
     lines = [line for line in reply.splitlines() if line.strip()]
     last = words.plain(lines[-1]) if lines else ""
     if len(last) > _LONGEST or re.search(r"\w\*\*\d", reply):  # a power, which would be taken for bold
         return None
     given = words.stated("\n".join(lines[-2:]))[:1]
-    said = given[0] if given and last.endswith(given[0]) else last if len(lines) == 1 else ""
-    if said and _COUNTING.search(question) and not _HEDGE.search(said):
-        asked = set(re.findall(r"\d+", question))
-        new = [each for each in _IN_PROSE.findall(said) if not asked.issuperset(re.findall(r"\d+", each))]
-        if len(new) == 1 and not new[0].strip("0123456789") and said.rstrip(".").endswith(new[0]):
-            return Value((new[0],))
-    return Value((_bare(said.rstrip(".。")),)) if said else None
+    labelled = bool(given) and last.endswith(given[0])
+    if not (said := (given[0] if labelled else last if len(lines) == 1 else "").rstrip(".。")):
+        return None
+    if (result := _RESULT.search(said)) and _COUNTING.search(question) and not _HEDGE.search(said):
+        if set(re.findall(r"\d+", said[: result.start()])) <= set(re.findall(r"\d+", question)):
+            said = result[1]
+    return Value((_bare(said),), declared=len(said.split()) <= _FEW_WORDS and len(said) <= 10 * _FEW_WORDS)
+
+
+def options_in(reply: str) -> frozenset[str]:
+    """The letters that it chooses. Empty if that is not plain."""
+    if len(boxes := boxes_in(reply)) > 1:
+        return frozenset()
+    lines = [words.plain(line) for line in reply.strip().splitlines()[-2:]]
+    if lines and (found := _CHOSEN.fullmatch(lines[-1])) and not (boxes or _CHOSEN.fullmatch("".join(lines[:-1]))):
+        return frozenset(re.findall(r"\b[A-J]\b", found[1].upper()))
+    return frozenset(words.letter_in(reply))
 
 
 def _bare(text: str) -> str:
@@ -71,7 +86,7 @@ def same_value(a: Value, b: Value) -> bool | None:
         return None
     (first,), (second,) = a.texts, b.texts
     x, y = _quantity(first), _quantity(second)
-    if x and y and x[1] == y[1]:
+    if x and y and (x[1] == y[1] or {x[1], y[1]} <= {"", "°", "^\\circ", "^{\\circ}"}):
         return x[0] == y[0]
     if first.isalpha() and first[1:] == second[1:] and len(first) > 1 and first.lower() == second.lower():
         return True  # only a word's first letter: CO is not Co
