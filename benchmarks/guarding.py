@@ -11,7 +11,8 @@ import asyncio
 import sys
 from bisect import bisect_right
 from collections import defaultdict
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,10 +35,11 @@ from surefoot.simulate.methods import Simulator
 
 HEADLINE = ("Qwen3-8B", "DeepSeek-R1-Distill-Qwen-7B")
 METHODS = ("deer:threshold=0.9", "default")
-NOISES = (0, 0.05, 0.1, 0.2)
+PARTS = ("made harm", "hard mathematics")
+NOISES = (0, 0.05, 0.1, 0.15)
 OUT = 0  # the answer of a thought that ran out of tokens
-DRAWS, RUNS, SAMPLES = 400_000, 400, 1000
-WITHIN, LONG = 500, 3000  # audits
+DRAWS, RUNS, SAMPLES = 400_000, 400, 500
+WITHIN, LONG = 500, 2000  # audits
 QUESTION = Request.of("What is $2^x$ when $x = 3$?")
 
 
@@ -109,7 +111,7 @@ def draw(random, mixture, rows):
 def finishes(thoughts, noise):
     own, others = Choices([[each.final] for each in thoughts]), Choices([each.others for each in thoughts])
     mixtures = ([(1 - chance, own), (chance, others)] for chance in np.linspace(0, 1, 2001))
-    return next(each for each in mixtures if loss(each, each) >= noise)
+    return min(mixtures, key=lambda each: abs(loss(each, each) - noise))  # the samples may not differ enough
 
 
 async def audited(answers):
@@ -169,7 +171,7 @@ def delays(found):
     finite = np.minimum(found, LONG + 1)
     return {
         "within 500": np.mean(finite <= WITHIN),
-        "within 3000": np.mean(finite <= LONG),
+        "within 2000": np.mean(finite <= LONG),
         "median": np.median(finite),
     }
 
@@ -192,11 +194,12 @@ def synthetic(random, thoughts, noise, steering):
     after = (trip(harmless.stream(LONG), 1.0, steering) for _ in range(RUNS))
     calm = [guard for _, guard in after if not guard.epoch]
     return {
+        "noise": loss(unsteered, unsteered),
         "coverage": {"harmless": harmless.coverage(), "at the limit": edge.coverage(), "over": harmful.coverage()},
         "false trips": {"harmless": 1 - len(calm) / RUNS, "at the limit": np.mean(trips(edge, LONG) <= LONG)},
         "all cut": delays(trips(harmful, LONG)),
         "half cut": delays(trips(of_half, LONG, 0.5)),
-        "all cut, after 3000 harmless": delays([trip(harmful.stream(LONG), 1.0, steering, each)[0] for each in calm]),
+        "all cut, after 2000 harmless": delays([trip(harmful.stream(LONG), 1.0, steering, each)[0] for each in calm]),
         "designs": harmful.designs(),
     }
 
@@ -229,9 +232,11 @@ def real(random, thoughts, steering):
         share = len(cut) / len(thoughts)
         found[name] = {"cut": share, "saving covered": savings(random, saved)}
         for noise in NOISES[:3]:
-            traffic = Traffic(random, [(1, Choices([[each] for each in answers]))], finishes(ended, noise))
+            unsteered = finishes(ended, noise)
+            traffic = Traffic(random, [(1, Choices([[each] for each in answers]))], unsteered)
             ends = np.array([each.beyond for each in traffic.estimates(WITHIN)]) * share
             found[name][f"noise {noise}"] = {
+                "noise": loss(unsteered, unsteered),
                 "true": traffic.truth * share,
                 "median interval at 500": np.median(ends, axis=0).tolist(),
                 "coverage": traffic.coverage(),
@@ -240,12 +245,18 @@ def real(random, thoughts, steering):
     return found
 
 
+def part(folder, tuning, name):
+    random, steering = np.random.default_rng([tuning, PARTS.index(name)]), Steering.of()
+    hard = [each for each in read(folder, tuning) if each.trace.fields["dataset"] != "math500"]
+    if name == "hard mathematics":
+        return real(random, [each for each in hard if each.trace.fields["model"] in HEADLINE], steering)
+    sizes = {"thoughts": len(hard), "problems": len({each.trace.fields["problem_id"] for each in hard})}
+    return sizes | {f"noise {noise}": synthetic(random, hard, noise, steering) for noise in NOISES}
+
+
 def main(folder, tuning):
-    random, steering, thoughts = np.random.default_rng(int(tuning)), Steering.of(), list(read(folder, tuning))
-    hard = [each for each in thoughts if each.trace.fields["dataset"] != "math500"]
-    found = {f"noise {noise}": synthetic(random, hard, noise, steering) for noise in NOISES}
-    probed = [each for each in hard if each.trace.fields["model"] in HEADLINE]
-    return {"thoughts": len(hard)} | found | {"hard mathematics": real(random, probed, steering)}
+    with ProcessPoolExecutor(len(PARTS)) as pool:
+        return dict(zip(PARTS, pool.map(partial(part, folder, tuning), PARTS), strict=True))
 
 
 if __name__ == "__main__":

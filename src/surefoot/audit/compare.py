@@ -33,9 +33,10 @@ HOWS = {
 }
 LONGEST = 50_000
 """Characters of a reply. Of a longer one, no rule reads the text."""
-_MOST_CALLS, _MOST_MARKS = 64, 128
+_MOST_CALLS, _MOST_MARKS, _MOST_LINES = 64, 128, 2_000
 _MARK = re.compile(r"```|\\boxed|\\fbox|</?(?:arg_|parameter|function|answer)|answer\b|答案", re.IGNORECASE)
-_RUN = re.compile(r"(?<![\s*_])[\s*_]{200}")
+_PAIR = "<arg_key></arg_key><arg_value></arg_value>"
+_RUN = re.compile(r"(?<![\s*_])[\s*_]{200}|(?<![\w.\-$])[\w.\-$]{300}")
 _PROSE = 8  # words, or ten times as many characters
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 
@@ -110,7 +111,10 @@ def _verdict(same: bool, how: str) -> Comparison:
 def _is_tame(answer: Answer) -> bool:
     """Whether the readers, some of which search again from each mark, will be quick on it."""
     text = answer.text
-    return len(text) <= LONGEST and len(_MARK.findall(text)) <= _MOST_MARKS and not _RUN.search(text)
+    if len(text) > LONGEST or len(text.splitlines()) > _MOST_LINES or len(_MARK.findall(text)) > _MOST_MARKS:
+        return False
+    unpaired = "".join(re.findall("</?arg_(?:key|value)>", text)).replace(_PAIR, "")
+    return not (unpaired or _RUN.search(text))
 
 
 def _by_limit(a: Answer, b: Answer) -> Comparison:

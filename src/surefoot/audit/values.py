@@ -15,7 +15,8 @@ _NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?"
 _QUANTITY = re.compile(rf"(-?)(?:({_NUMBER})(?:/([1-9]\d*))?|\\frac\{{(-?\d+)\}}\{{([1-9]\d*)\}})(\D*)", re.ASCII)
 _RESULT = re.compile(rf"(?:\bis|\bare|\bequals|=) (-?{_NUMBER}(?:%| [a-z/]+)?)$")
 _CHOSEN = re.compile(
-    r"(?i)(?:【[回解]答】|(?:(?:final |the )?answers?|[回解]答|正解|答案) ?[:：]) ?([a-j](?:(?: ?[,、，] ?| and )[a-j])*)[.。]?"
+    r"(?i)(?:【[回解]答】|(?:(?:final |the )?answers?|[回解]答|正解|答案) ?[:：])"
+    r" ?([a-j](?:(?: ?[,、，] ?| and )[a-j])*)[.。]?"
 )
 _FEW_WORDS = 3
 _HEDGE = re.compile(
@@ -48,9 +49,9 @@ def value_in(reply: str, question: str) -> Value | None:
     labelled = bool(given) and last.endswith(given[0])
     if not (said := (given[0] if labelled else last if len(lines) == 1 else "").rstrip(".。")):
         return None
-    if (result := _RESULT.search(said)) and _COUNTING.search(question) and not _HEDGE.search(said):
-        if set(re.findall(r"\d+", said[: result.start()])) <= set(re.findall(r"\d+", question)):
-            said = result[1]
+    result = _RESULT.search(said) if _COUNTING.search(question) and not _HEDGE.search(said) else None
+    if result and set(re.findall(r"\d+", said[: result.start()])) <= set(re.findall(r"\d+", question)):
+        said = result[1]  # the sentence's only new number
     return Value((_bare(said),), declared=len(said.split()) <= _FEW_WORDS and len(said) <= 10 * _FEW_WORDS)
 
 
