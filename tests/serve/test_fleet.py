@@ -114,19 +114,6 @@ async def test_browsers_get_their_preflight_and_the_merged_list():
     assert len(listed.chunks[0]["data"]) == 2
 
 
-@pytest.mark.parametrize(("kind", "said"), [("vllm", ("watched", "busy")), ("llama.cpp", ("steered", None))])
-async def test_no_cut_is_made_behind_a_queue_unless_the_resume_can_skip_it(kind, said, monkeypatch):
-    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 0.25)
-    upstream = Upstream(kind)
-    upstream.pause, upstream.faults["queued"] = 0.5, (0, 0, "stalls")
-    async with serving(upstream) as proxy:
-        queued = asyncio.create_task(proxy.ask("queued"))
-        await until(lambda: upstream.fired)
-        await asyncio.sleep(0.6)
-        assert (await proxy.ask()).said == said
-        queued.cancel()
-
-
 def model(kind, name, weights):
     upstream = Upstream(kind, models=[name])
     upstream.weights, upstream.pause = weights, 0
@@ -213,3 +200,21 @@ async def test_a_stored_response_waits_for_no_other_replica_and_is_not_called_lo
         hung.broken.clear()
         await keeper.die()
         assert (await proxy.get("/v1/responses/resp_1")).status == 502
+
+
+async def test_upstreams_come_and_go_with_their_file(tmp_path):
+    async with Upstream() as old, Upstream() as new:
+        (file := tmp_path / "upstreams").write_text(f"# GPUs\r\n{old.url}  # the first\r\n", "utf-16")
+        old.room, old.faults["stuck"] = 1, (0, 5, "stalls")
+        async with serving(upstream_file=str(file), room=1, check_seconds=0.02) as proxy:
+            stuck = asyncio.create_task(proxy.ask("stuck"))
+            await until(lambda: old.fired)
+            waiting = asyncio.create_task(proxy.ask())
+            await until(lambda: len(proxy.proxy.admission.seats) == 2)
+            file.write_text(f"{old.url}\ngpu2\n")
+            assert f"{file}, line 2" in (await proxy.logged("reload_failed"))[0]["error"]
+            file.write_text(new.url)
+            assert (await waiting).said == ("steered", None) and not stuck.done()
+            assert (await proxy.logged("upstream_removed"))[0]["upstream"] == old.url
+            await old.die()
+            assert (await stuck).content.strip() == ANSWER

@@ -21,7 +21,6 @@ from surefoot.records.traces import read_traces
 from surefoot.serve.models import Models
 from surefoot.serve.observe import log as journal
 from surefoot.serve.observe import savings
-from surefoot.serve.replicas.cut_cost import HALF_LIFE, CutCost
 from surefoot.serve.settings import Settings
 from surefoot.settle.ending import CLOSINGS
 
@@ -301,18 +300,3 @@ async def test_draining_lets_replies_finish_and_then_ends_them_with_an_error():
         await until(lambda: not upstream.open)
     assert quick.report["steered"] and quick.content.strip() == ANSWER
     assert (stuck.errors[0]["code"], stuck.finishes, stuck.done) == ("shutting_down", [], 0)
-
-
-def test_cuts_stop_while_they_would_cost_more_than_they_save(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 0.25)
-    monkeypatch.setattr("surefoot.serve.replicas.cut_cost.time.monotonic", lambda: now[0])
-    cost = CutCost()
-    cost.sent("queued")
-    now[0] = 20
-    assert not cost.is_worth_it("end", 10, queues=True) and cost.is_worth_it("end", 10, queues=False)
-    assert cost.is_worth_it("end", 60, queues=True) and not cost.is_worth_it("suppress", 60, queues=True)
-    cost.heard("queued", resumed=True)
-    assert not cost.is_worth_it("end", 10, queues=False)
-    now[0] += 2 * HALF_LIFE
-    assert cost.is_worth_it("end", 10, queues=False)

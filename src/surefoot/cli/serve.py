@@ -8,6 +8,7 @@ import click
 from surefoot.cli.shared import options
 from surefoot.cli.shared.options import setting
 from surefoot.errors import SurefootError
+from surefoot.jobs.judge import JudgeSettings
 from surefoot.serve.settings import EXPLORED, Settings
 
 
@@ -21,11 +22,11 @@ def _before_a_files_model(ctx: click.Context, _: click.Parameter, upstream: tupl
 def _choose_source(ctx: click.Context, given: dict[str, Any]) -> None:
     """Leave the upstreams or the model. The model wins only as a flag."""
     flags = {name for name in given if ctx.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE}
-    if {"model", "upstream"} <= flags:
+    if "model" in flags and flags & {"upstream", "upstream_file"}:
         raise SurefootError("--model starts an engine, and --upstream uses one that runs: leave out one of the two.")
     if "model" in flags:
-        given["upstream"] = ()
-    elif given["upstream"]:
+        given["upstream"], given["upstream_file"] = (), None
+    elif given["upstream"] or given["upstream_file"]:
         given["model"] = None
         if flags & {"window", "slots"}:
             raise SurefootError("--window and --slots are for --model: set an upstream's own where it is started.")
@@ -39,6 +40,9 @@ def _choose_source(ctx: click.Context, given: dict[str, Any]) -> None:
     metavar="URL",
     callback=_before_a_files_model,
 )
+@setting("upstream_file", "A file with an upstream on each line. It is read again when it changes.", metavar="FILE")
+@setting("room", "The requests that each engine is given at once, if it is not to be found out. 0 holds none back.")
+@setting("queue", "The requests that may wait in the proxy. More get a 429.", default=Settings.queue)
 @setting("model", "A Hugging Face name or a GGUF file, to run on the embedded engine instead.", metavar="NAME")
 @setting("window", "With --model, the tokens of prompt and reply that fit in a request.", default=Settings.window)
 @setting("slots", "With --model, the requests that run at once. Each takes a window's memory.", default=Settings.slots)
@@ -51,6 +55,8 @@ def _choose_source(ctx: click.Context, given: dict[str, Any]) -> None:
 @setting("workers", "Processes that share the port.", default=Settings.workers)
 @setting("shadow", "Change nothing, and estimate what steering would save.", is_flag=True)
 @setting("control", "The share of requests to leave unsteered, so that the saving is measured. With --learn, 0.05.")
+@setting("audit", "The share of steered replies to finish unsteered too, to compare answers.", default=Settings.audit)
+@options.judge
 @setting(
     "learn",
     "Keep learning from the replies, into a pool for each model in this folder. Their text waits there.",
@@ -74,7 +80,9 @@ def command(ctx: click.Context, /, **given: Any) -> None:
     steering = {name: given.pop(name) for name in options.STEERING}
     if given["control"] is None:
         given["control"] = EXPLORED if given["learn"] and not given["shadow"] else 0.0
+    url, name = given.pop("judge"), given.pop("judge_model")
     settings = Settings(
+        judge=JudgeSettings(url=url, model=name) if url and given["audit"] else None,
         steering=steering,
         models=ctx.meta.get(options.MODELS, {}),
         unnamed_file=ctx.meta.get(options.UNNAMED),

@@ -8,6 +8,7 @@ from typing import Any
 from surefoot.control.legs import Delta, Prompt, Written
 
 _WORD = re.compile(r"</?\w+>|<\|\w+\|>|[A-Za-z]{1,9}|\n+|\S")
+_SAMPLES, _SAMPLE = 32, 4096
 _FIELDS = ("prompt", "kept", "injected", "discarded", "probe", "reread", "estimated")  # as records store them
 
 
@@ -46,8 +47,14 @@ def added_up(ledgers: Sequence[Ledger]) -> Ledger:
 
 
 def guess(text: str) -> int:
-    """For engines that can't count. Each digit, sign and character outside ASCII is taken for a token."""
-    return len(_WORD.findall(text))
+    """For engines that can't count. Each digit, sign and character outside ASCII is taken for a token.
+
+    A very long text is sampled, since counting it would hold up the proxy's streams.
+    """
+    if len(text) <= _SAMPLES * _SAMPLE:
+        return len(_WORD.findall(text))
+    starts = (len(text) * number // _SAMPLES for number in range(_SAMPLES))
+    return sum(guess(text[start : start + _SAMPLE]) for start in starts) * len(text) // (_SAMPLES * _SAMPLE)
 
 
 def lean_size(prompt: Prompt) -> int:

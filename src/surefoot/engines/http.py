@@ -30,7 +30,7 @@ CHECK_SECONDS = 10.0
 DOWN_SECONDS = 10.0
 """The silence that a request is allowed once its server fails its health checks, if it has somewhere else to go."""
 LOCKED = (401, 403, 407)
-_MAX_REPLY = 64 << 20
+_MAX_REPLY = 16 << 20
 _MAX_REFUSAL = 1 << 20
 _BUFFER = 32 << 10  # what is read ahead for a slow client
 _NO_CREDIT = re.compile(rb"insufficient_quota|billing_hard_limit|credit balance is too low")

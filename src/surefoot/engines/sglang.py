@@ -30,7 +30,9 @@ class SGLang(TokenIdEngine):
     thinking_in_usage = "reasoning_tokens"
     blank_message: ClassVar[Body] = dict.fromkeys(("content", "reasoning_content", "tool_calls"))
     blank_choice: ClassVar[Body] = dict.fromkeys(("logprobs", "matched_stop"))
-    rewind_advice = "With recurrent layers, lower --mamba-track-interval. With a window, try --disable-hybrid-swa-memory."
+    rewind_advice = (
+        "With recurrent layers, lower --mamba-track-interval. With a window, try --disable-hybrid-swa-memory."
+    )
     shares_cache, caches_when_over = False, True
     overlap = 0.0
     _detokenize: ClassVar[Body] = {"skip_special_tokens": False}

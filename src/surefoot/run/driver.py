@@ -156,7 +156,9 @@ class Driver:
         self._weigh(order, call)
         if not await self.engine.keeps(self.request, call):
             raise Declined(self.request.structured or "cannot_resume")
-        return Route(call.raw, self.engine.shares_cache or bool(call.overlap), await self.engine.window_for(self.request))
+        return Route(
+            call.raw, self.engine.shares_cache or bool(call.overlap), await self.engine.window_for(self.request)
+        )
 
     def _weigh(self, order: orders.Plan, call: Call) -> None:
         """Raises Declined for a cut or a probe that is not worth making."""

@@ -5,15 +5,21 @@ import logging
 import socket
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from time import monotonic
 from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from surefoot.errors import EngineError
+from surefoot.audit.judge import open_referee
+from surefoot.errors import EngineError, SurefootError
+from surefoot.serve.admission.desk import Desk
+from surefoot.serve.admission.gauges import read_gauges
+from surefoot.serve.admission.seats import Admission
 from surefoot.serve.apis import api_of
+from surefoot.serve.auditing.audit_record import AuditRecord
+from surefoot.serve.auditing.auditor import Auditor
 from surefoot.serve.client import Client
 from surefoot.serve.dispatch import Dispatch
 from surefoot.serve.errors import ProxyError
@@ -22,7 +28,8 @@ from surefoot.serve.observe import savings
 from surefoot.serve.observe.log import Log
 from surefoot.serve.observe.metrics import Metrics
 from surefoot.serve.observe.request_record import RequestRecord
-from surefoot.serve.replicas.fleet import Fleet, Replica
+from surefoot.serve.replicas.fleet import Fleet
+from surefoot.serve.replicas.replica import Replica
 from surefoot.serve.settings import Settings
 
 BODY_SECONDS = 60.0
@@ -38,10 +45,12 @@ class Proxy:
     """`async with` it to listen on a bound socket. Leaving drains it."""
 
     def __init__(self, settings: Settings, listener: socket.socket, folder: str | None = None, log: int = 2) -> None:
-        self.settings, self._listener = settings, listener
+        self.settings, self._listener, self._folder = settings, listener, folder
         self._models, self._gate = Models(settings), settings.gate()
         self.metrics = metrics = Metrics(folder)
         self.log = Log(settings, lambda what: metrics.dropped.labels(what).inc(), log)
+        self.admission = Admission(Desk(settings.room, settings.queue), metrics)
+        self._cleanup = AsyncExitStack()
         self._requests: set[asyncio.Task[object]] = set()
         self._estimates: set[asyncio.Task[None]] = set()
         self._spoken: set[int] = set()  # ids of the connections that have made a request
@@ -51,9 +60,13 @@ class Proxy:
         self._stranded: set[asyncio.Task[object]] = set()  # the requests that were open when it died
         self._reload_now = asyncio.Event()
         self._draining = self._stopping = False
-        self._deadline = float("inf")
+        self._deadline, self._bad_upstreams = float("inf"), ""
 
     async def __aenter__(self) -> "Proxy":
+        judging = self.settings.judge
+        judge = await self._cleanup.enter_async_context(open_referee(judging)) if judging else None
+        self.auditor = Auditor(self._note_audit, judge, self.settings.audits_give_way)
+        sharing = [await self.admission.share(self._folder)] if self._folder else []
         self.fleet = Fleet(self.settings, self._note_replica)
         app = web.Application()
         app.router.add_get("/health", self._health)
@@ -72,8 +85,8 @@ class Proxy:
             logger=logger,
         )
         await self._runner.setup()
-        self._watching = asyncio.create_task(self.fleet.watch())
-        self._background = list(map(asyncio.create_task, (self._follow(), self._reload(), self._close_silent())))
+        self._watching = asyncio.create_task(read_gauges(self.fleet, self.admission))
+        self._background = [*sharing, *map(asyncio.create_task, (self._follow(), self._reload(), self._close_silent()))]
         await self.fleet.surveyed()
         replicas = self.fleet.replicas
         unknown = [name for name in self.settings.models if not any(name in replica.cards for replica in replicas)]
@@ -95,6 +108,8 @@ class Proxy:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=2 * _LAST_WORD_SECONDS)
+        await self.auditor.close()
+        await self._cleanup.aclose()
         await self._runner.cleanup()
         await self.fleet.close()
         await asyncio.to_thread(self.log.close)
@@ -120,10 +135,11 @@ class Proxy:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=2 * _LAST_WORD_SECONDS)
+            await self.auditor.close()
             await self.fleet.close()
             if settings and self._engine_news.empty():
                 self.settings, self.fleet = settings, Fleet(settings, self._note_replica)
-                self._watching = asyncio.create_task(self.fleet.watch())
+                self._watching = asyncio.create_task(read_gauges(self.fleet, self.admission))
                 await self.fleet.surveyed()
                 self._engine_gone = not self._engine_news.empty()
 
@@ -137,6 +153,19 @@ class Proxy:
             for model, error in await asyncio.to_thread(self._models.reload, everything):
                 self.metrics.reloads.labels("error" if error else "ok").inc()
                 self.log.event("reload_failed" if error else "reloaded", model=model, error=error)
+            if self.settings.upstream_file:
+                await self._reload_upstreams()
+
+    async def _reload_upstreams(self) -> None:
+        """A file that can't be used changes nothing, and is logged once."""
+        try:
+            self.fleet.replace(await asyncio.to_thread(self.settings.upstreams))
+            self._bad_upstreams = ""
+        except SurefootError as error:
+            if str(error) != self._bad_upstreams:
+                self.metrics.reloads.labels("error").inc()
+                self.log.event("reload_failed", error=str(error))
+            self._bad_upstreams = str(error)
 
     async def _close_silent(self) -> None:
         """Older releases of aiohttp wait for ever for a connection's first request."""
@@ -151,12 +180,21 @@ class Proxy:
 
     def _note_replica(self, replica: Replica) -> None:
         http, kind = replica.http, replica.kind or replica.gateway
+        self.admission.reconsider()
+        if replica not in self.fleet.replicas:
+            self.metrics.up.labels(http.name).set(float("nan"))  # with several workers it can't be taken away
+            self.log.event("upstream_removed", upstream=http.name)
+            return
         self.metrics.up.labels(_EMBEDDED if self.settings.model else http.name).set(http.up)
         models = sorted({card.name for card in replica.cards.values()})
         self.log.event("upstream", upstream=http.name, up=http.up, engine=kind and kind.kind, models=models)
         if replica.renamed:
             warning = "An earlier upstream has another model by this name, and gets its requests."
             self.log.event("not_a_replica", upstream=http.name, names=replica.renamed, warning=warning)
+
+    def _note_audit(self, done: AuditRecord) -> None:
+        outcome = done.audit and done.audit.outcome
+        self.log.event("audit", id=done.record.id, outcome=outcome, dropped=done.dropped, tokens=done.spent)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._spoken.add(id(request.protocol))
@@ -177,7 +215,7 @@ class Proxy:
         self._requests.add(task)
         self.metrics.open.inc()
         client.id = record.id
-        dispatch = Dispatch(self.settings, self.fleet, self._models, client, record)
+        dispatch = Dispatch(self.settings, self.fleet, self.admission, self._models, client, record)
         try:
             await self._answer(dispatch, client, record)
         except ConnectionError:
@@ -189,6 +227,8 @@ class Proxy:
             record.seconds = monotonic() - record.started
             record.code = client.response.status if client.started else None
             self._close_record(record, dispatch.afterwards)
+            if dispatch.audit:
+                self.auditor.add(dispatch.audit)
         return client.response
 
     async def _answer(self, dispatch: Dispatch, client: Client, record: RequestRecord) -> None:
@@ -278,7 +318,8 @@ class Proxy:
 
 
 def _restarting() -> ProxyError:
-    return ProxyError(503, "engine_restarting", "The embedded engine has died, and is being started again.")
+    message = "The embedded engine has died, and is being started again."
+    return ProxyError(503, "engine_restarting", message, headers={"Retry-After": "5"})
 
 
 class _Unquoted(logging.Handler):

@@ -1,6 +1,7 @@
 """One request's way through the proxy: it is read, and then steered, shadowed or forwarded."""
 
 import asyncio
+import hashlib
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -8,23 +9,31 @@ from functools import partial
 
 from multidict import CIMultiDict
 
+from surefoot.engines.base import Body
 from surefoot.engines.ollama import Ollama
 from surefoot.engines.server import Card
+from surefoot.engines.token_ids import RANK
 from surefoot.errors import EngineError, SurefootError
 from surefoot.presets import OFF, Steering, check_choice
 from surefoot.run.capabilities import Unsteerable
 from surefoot.run.tasks import aside
+from surefoot.serve.admission.chats import names_of
+from surefoot.serve.admission.messages import Turn
+from surefoot.serve.admission.seats import Admission, Places, Seat
 from surefoot.serve.apis import STEERED
 from surefoot.serve.apis.base import ClientRequest
+from surefoot.serve.auditing.auditor import Job
 from surefoot.serve.bodies import STEERED_BYTES, Received, receive
 from surefoot.serve.client import PRESET, Client, passed_on
 from surefoot.serve.errors import ProxyError
-from surefoot.serve.forward import forward
+from surefoot.serve.forward import WHOLE_REPLY, forward
 from surefoot.serve.models import Models
 from surefoot.serve.observe.request_record import RequestRecord
 from surefoot.serve.observe.shadow import ShadowReader
-from surefoot.serve.replicas.fleet import Fleet, Place, Replica, least_loaded, past_gateways
+from surefoot.serve.observe.usage import GENERATING
+from surefoot.serve.replicas.fleet import Fleet, past_gateways
 from surefoot.serve.replicas.lists import merged_list
+from surefoot.serve.replicas.replica import Place, Replica, least_loaded
 from surefoot.serve.replicas.stored import keeper, response_id
 from surefoot.serve.settings import Settings
 from surefoot.serve.steering import SteeredReply
@@ -33,10 +42,27 @@ _READ_AT_ONCE = 64 << 10  # bytes; more is read in a thread, which Python code s
 
 
 class Dispatch:
-    def __init__(self, settings: Settings, fleet: Fleet, models: Models, client: Client, record: RequestRecord) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        admission: Admission,
+        models: Models,
+        client: Client,
+        record: RequestRecord,
+    ) -> None:
         self._settings, self._fleet, self._models = settings, fleet, models
         self._client, self._record = client, record
+        self._admission = admission
+        self._seat: Seat | None = None
         self._places: list[Place] = []
+        self._body: Body = {}
+        self._streams = False
+        self.audit: Job | None = None
+        key = client.request.headers.get("Authorization", "").partition(" ")[2] or client.request.headers.get(
+            "X-Api-Key"
+        )
+        record.client = hashlib.sha256(key.strip().encode(errors="replace")).hexdigest()[:12] if key else ""
         self.afterwards: Callable[[asyncio.Lock], Awaitable[None]] | None = None
         """Slow work that completes the record. It computes only while it holds the lock."""
         self._headers = passed_on(client.request.headers, "host", "expect", PRESET.lower())
@@ -53,6 +79,14 @@ class Dispatch:
         return headers
 
     async def run(self, data: bytes) -> None:
+        try:
+            await self._run(data)
+        finally:
+            if self._seat:
+                self._seat.release()
+                self._record.waited = self._seat.waited
+
+    async def _run(self, data: bytes) -> None:
         client, record, http = self._client, self._record, self._client.request
         if http.method == "GET" and (merged := await merged_list(http.path, self._fleet, self._plain_headers())):
             record.status, record.reason, record.result = "forwarded", "route", "ok"
@@ -71,14 +105,31 @@ class Dispatch:
             record.model = self._places[0][1].name if self._places else ""
         if model and received.whole and not http.path.startswith("/api/") and "autoload" not in http.query:
             self._places = await past_gateways(self._places, self._plain_headers())
+        self._body, self._streams = body, read and bool(body.get("stream", client.api.streams_unasked))
         chosen = await self._screen(received, wished) if read else "setting" if steerable else "route"
-        streams = read and bool(body.get("stream", client.api.streams_unasked))
         if not isinstance(chosen, str) and self._settings.shadow:
             return await self._shadow(data, *chosen)
-        if reason := chosen if isinstance(chosen, str) else await self._steer(*chosen):
+        if reason := chosen if isinstance(chosen, str) else await self._steer(*chosen[1:]):
             record.status, record.reason = "forwarded", reason
-            await self._forward(data, streams)
+            await self._forward(data, self._streams)
         return None
+
+    def _serving(self) -> list[Place]:
+        """The model's replicas now. A request stays with the gateway that it has been given, or away from all."""
+        replica, card = self._places[0]
+        now = [] if replica.gateway or replica.is_behind else self._fleet.serving(card.name)
+        return [place for place in now if not place[0].gateway] or self._places
+
+    async def _sit_down(self, places: Places) -> Seat:
+        """Wait for a turn. Clients are told apart by their key and their address."""
+        http, body = self._client.request, self._body
+        given = str(http.headers.get(RANK, body.get("routed_dp_rank", body.get("data_parallel_rank"))))
+        rank = int(given) if given.isdecimal() and len(given) < 6 else None
+        self._seat = seat = Seat(self._admission, places, f"{self._record.client} {http.remote}", rank)
+        seat.chat = names_of(body, self._record.client)
+        self._client.on_stall.append(seat.stand_up)
+        await seat.take(Turn.NEW, self._settings.timeout * (1 if self._streams else WHOLE_REPLY))
+        return seat
 
     async def _screen(self, received: Received, wished: str | None) -> tuple[Place, ClientRequest, Steering] | str:
         """Where and how it is to be steered, or why it can't be."""
@@ -101,7 +152,9 @@ class Dispatch:
             return str(why)
         if len(received.data) * request.n > STEERED_BYTES:
             return "size"
-        replica, card = place = least_loaded(places)
+        replica, card = place = (
+            least_loaded(places) if self._settings.shadow else (await self._sit_down(self._serving)).place
+        )
         if replica.kind is None and not self._settings.shadow:
             return "engine"
         request.upstream.headers = self._plain_headers()
@@ -112,12 +165,17 @@ class Dispatch:
         record.files = self._models.files(names) if steering.preset.calibrated else {}
         return place, request if not replica.kind or replica.kind.has_choices else replace(request, n=1), steering
 
-    async def _steer(self, place: Place, request: ClientRequest, steering: Steering) -> str | None:
+    async def _steer(self, request: ClientRequest, steering: Steering) -> str | None:
         """Returns why it has to be forwarded after all, if it has. Then the client has had nothing."""
-        settings = self._settings
-        places = [other for other in self._places if other[0].kind is place[0].kind]
-        reply = SteeredReply(request, steering, self._client, self._record, places, random.random() < settings.control)
-        return await reply.run(place, keep_text=bool(settings.record or settings.learn))
+        settings, seat = self._settings, self._seat
+        assert seat
+        kind = seat.place[0].kind
+        seat.places = lambda: [other for other in self._serving() if other[0].kind is kind]
+        reply = SteeredReply(request, steering, self._client, self._record, seat, random.random() < settings.control)
+        audited = random.random() < settings.audit
+        reason = await reply.run(keep_text=bool(settings.record or settings.learn), audited=audited)
+        self.audit = reply.audit() if audited and not reason else None
+        return reason
 
     async def _shadow(self, data: bytes, place: Place, request: ClientRequest, steering: Steering) -> None:
         record, reader = self._record, ShadowReader(request, self._client.api)
@@ -141,14 +199,23 @@ class Dispatch:
 
     async def _forward(self, data: bytes, streams: bool, shadow: ShadowReader | None = None) -> None:
         client, serving = self._client, [replica for replica, _ in self._places]
-        client.say(self._record.status, self._record.reason)
         replicas, possible = serving or [self._fallback()], serving or self._fleet.replicas
         kept = (
             len(possible) > 1 and not client.preflight and response_id(client.request.method, client.request.path, data)
         )
-        if kept and (found := await keeper(kept, possible, self._plain_headers())):
+        if found := await keeper(kept, possible, self._plain_headers()) if kept else None:
             replicas = [found]
-        await forward(client, replicas, self._headers, data, self._record, streams=streams, shadow=shadow)
+        generates = client.request.method == "POST" and GENERATING.search(client.request.path)
+        if generates and serving and not self._settings.shadow:
+            places = (lambda: [each for each in self._places if each[0] is found]) if found else self._serving
+            if not self._seat:
+                await self._sit_down(places)
+            elif found:
+                self._seat.places = places
+                await self._seat.take(Turn.BEGUN)
+        client.say(self._record.status, self._record.reason)
+        seat = self._seat
+        await forward(client, replicas, self._headers, data, self._record, streams=streams, shadow=shadow, seat=seat)
 
     def _fallback(self) -> Replica:
         """For a request that names no model: the first that is up, and speaks its kind of route."""

@@ -25,6 +25,7 @@ from surefoot.run.driver import Driver
 from surefoot.serve.admission.messages import Turn
 from surefoot.serve.admission.seats import Seat
 from surefoot.serve.apis.base import Api, ClientRequest, Ending
+from surefoot.serve.auditing.answers import Gathered
 from surefoot.serve.client import Client
 from surefoot.serve.replicas.cut_cost import FREE_TOKENS, Resume, Size
 from surefoot.serve.replicas.replica import Replica
@@ -64,6 +65,8 @@ class ProxyDriver(Driver):
         self._awaited: Call | None = None  # the running leg, until its first token
         self._verbatim = False  # until something has to change, the client gets the upstream's own bytes
         self._started = self._first_token = monotonic()
+        self.gathered: Gathered | None = None
+        """Its answer, if that is wanted for an audit."""
         self._resume: Resume | None = None
         self._voice = shared.client.id  # one for all of a request's choices
         self._take_place()
@@ -244,6 +247,8 @@ class ProxyDriver(Driver):
                 return
 
     def _write(self, events: list[Any], chunk: bytes | None) -> None:
+        if self.gathered:
+            self.gathered.take(events)
         if chunk and chunk[0] == COMMENT:
             self._api.comment(chunk)
         elif not (chunk and self._verbatim and self._api.relay(chunk)):

@@ -1,12 +1,19 @@
 """Pass a request on as it is, and its reply back as it comes."""
 
-from surefoot.engines.http import Exchange, Headers
+from contextlib import nullcontext
+
+from multidict import CIMultiDict
+
+from surefoot.engines.http import Exchange
+from surefoot.engines.token_ids import RANK
 from surefoot.errors import EngineError, UnreachableError
+from surefoot.serve.admission.messages import Turn
+from surefoot.serve.admission.seats import Seat
 from surefoot.serve.client import Client
 from surefoot.serve.observe.request_record import RequestRecord
 from surefoot.serve.observe.shadow import ShadowReader
 from surefoot.serve.observe.usage import Usage
-from surefoot.serve.replicas.fleet import Replica
+from surefoot.serve.replicas.replica import Replica
 
 WHOLE_REPLY = 6
 """A reply that is not streamed is silent until it is complete, so it gets this many timeouts."""
@@ -15,28 +22,40 @@ WHOLE_REPLY = 6
 async def forward(
     client: Client,
     replicas: list[Replica],
-    headers: Headers,
+    headers: CIMultiDict[str],
     data: bytes,
     record: RequestRecord,
     *,
     streams: bool,
     shadow: ShadowReader | None = None,
+    seat: Seat | None = None,
 ) -> None:
-    """Another replica is tried only if the first can't be reached, since the request may have effects."""
-    left = list(replicas)
+    """Another replica is tried only if the first can't be reached, since the request may have effects.
+
+    A request that generates goes where its `seat` is.
+    """
+    failed: list[Replica] = []
     while True:
-        replica = min(left, key=Replica.rank)
-        left.remove(replica)
+        replica = seat.place[0] if seat else min(set(replicas).difference(failed), key=Replica.rank)
+        sent = headers.copy()
+        if seat and seat.lane.rank is not None:
+            sent.setdefault(RANK, str(seat.lane.rank))
         record.upstream = replica.http.name
         exchange = Exchange(replica.http, replica.http.timeout * (1 if streams else WHOLE_REPLY))
         try:
-            with replica.busy():
-                await exchange.open(client.request.method, client.request.rel_url.raw_path_qs, headers, data or None)
-                return await _pass_back(exchange, client, record, shadow)
+            with nullcontext() if seat else replica.busy():
+                await exchange.open(client.request.method, client.request.rel_url.raw_path_qs, sent, data or None)
+                await _pass_back(exchange, client, record, shadow)
+            if seat:
+                seat.release(served=record.result == "ok")
+            return
         except UnreachableError:
-            if not left:
+            failed.append(replica)
+            if not {*([each for each, _ in seat.places()] if seat else replicas)}.difference(failed):
                 raise
             record.moves += 1
+            if seat:
+                await seat.take(Turn.BEGUN, failed=failed)
         finally:
             exchange.close()
 

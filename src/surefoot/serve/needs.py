@@ -11,7 +11,7 @@ from surefoot.settle.ending import EndWhenSettled
 _READ_AT_ONCE = 4_000  # characters, which take a few milliseconds
 
 
-async def read_ahead(asked: Request, prompt: str | None, calibrated: bool) -> Request:
+async def read_ahead(asked: Request, prompt: str | None) -> Request:
     """The request with what its rendered `prompt` adds. A long one is read in a thread, before any policy asks."""
 
     def rendered() -> Request:
@@ -20,8 +20,7 @@ async def read_ahead(asked: Request, prompt: str | None, calibrated: bool) -> Re
     if max(len(prompt or ""), sum(len(turn.text) for turn in asked.turns)) <= _READ_AT_ONCE:
         return rendered()
     request = await aside(rendered)
-    if calibrated:
-        await aside(partial(need_of, request))
+    await aside(partial(need_of, request))
     return request
 
 

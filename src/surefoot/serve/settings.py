@@ -8,15 +8,20 @@ from typing import Any
 from surefoot.engines.network import server_root
 from surefoot.engines.template import ChatTemplate
 from surefoot.errors import SurefootError
+from surefoot.jobs.judge import JudgeSettings
 from surefoot.presets import policy_file
 from surefoot.records.lessons import LearnFolder
 from surefoot.serve.gate import Gate, is_loopback
+from surefoot.serve.replicas.listed import read_upstreams
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _RANGES = {
     "port": (0, 65535),
     "workers": (1, 256),
     "control": (0, 1),
+    "audit": (0, 1),
+    "room": (0, 1 << 20),
+    "queue": (0, 1 << 20),
     "drain": (0, 86400),
     "window": (256, 1 << 22),
     "slots": (1, 256),
@@ -28,6 +33,11 @@ EXPLORED = 0.05
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     upstream: tuple[str, ...] = ()
+    upstream_file: str | None = None
+    """More upstreams, which are read again when they change."""
+    room: int | None = None
+    """The requests that each engine is given at once. None to find that out, and 0 to hold none back."""
+    queue: int = 4096
     model: str | None = None
     """For the embedded engine, which is then the one upstream."""
     window: int = 16384
@@ -46,6 +56,10 @@ class Settings:
     """What differs from those, by model."""
     shadow: bool = False
     control: float = 0.0
+    audit: float = 0.0
+    audits_give_way: bool = True
+    """To clients. `surefoot audit` has none."""
+    judge: JudgeSettings | None = None
     record: str | None = None
     learn: str | None = None
     timeout: float = 600.0
@@ -60,17 +74,19 @@ class Settings:
     """Between health checks, and between looks at the files of pools, detectors and policies."""
 
     def __post_init__(self) -> None:
-        if not (self.upstream or self.model):
+        if not (self.upstream or self.upstream_file or self.model):
             raise SurefootError("Give --upstream the URL of a server, or --model a model to run here.")
         object.__setattr__(self, "upstream", tuple(dict.fromkeys(map(self._root, self.upstream))))
         for name, (low, high) in _RANGES.items():
-            if not low <= getattr(self, name) <= high:
+            if not low <= (getattr(self, name) or 0) <= high:
                 raise SurefootError(f"{name} must be from {low} to {high}, not {getattr(self, name)}.")
         for name in ("timeout", "max_body"):
             if not 0 < getattr(self, name) < math.inf:
                 raise SurefootError(f"{name} must be above 0, not {getattr(self, name)}.")
         if self.shadow and self.control:
             raise SurefootError("--shadow steers nothing, so it has no control group: leave out one of the two.")
+        if self.shadow and self.audit:
+            raise SurefootError("--shadow steers nothing, so it has nothing to audit: leave out one of the two.")
         if self.learn and (policy := self.steering.get("policy")) and not policy_file(policy):
             raise SurefootError("--learn can't tell which checks a policy of your own skips: leave out one of the two.")
         if self.learn and not self.shadow and self.control < 0.001:
@@ -84,6 +100,10 @@ class Settings:
                 "set SUREFOOT_SERVE_KEY, or give --open if that is meant."
             )
         self.gate()
+
+    def upstreams(self) -> tuple[str, ...]:
+        """With those that the file has now. Blocks."""
+        return (*self.upstream, *(read_upstreams(self.upstream_file, self._root) if self.upstream_file else ()))
 
     def gate(self) -> Gate:
         return Gate(self.own_key, self.host, self.allow_host, self.allow_origin)

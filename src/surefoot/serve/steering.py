@@ -5,16 +5,20 @@ from dataclasses import replace
 from surefoot.control.generation import Generation
 from surefoot.control.ledger import added_up
 from surefoot.control.legs import Written
-from surefoot.control.scope import why_barred
+from surefoot.control.scope import need_of, why_barred
 from surefoot.engines.base import Body
 from surefoot.errors import EngineError
 from surefoot.presets import Steering
 from surefoot.run.tasks import together
 from surefoot.serve.admission.seats import Seat
 from surefoot.serve.apis.base import ClientRequest, encode
+from surefoot.serve.auditing.answers import Gathered
+from surefoot.serve.auditing.audit_record import AuditRecord
+from surefoot.serve.auditing.auditor import Job
+from surefoot.serve.auditing.finish import Fork, unseeded
 from surefoot.serve.client import Client, passed_on
 from surefoot.serve.driver import ProxyDriver, Shared
-from surefoot.serve.needs import is_open
+from surefoot.serve.needs import is_open, read_ahead
 from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
 from surefoot.text.formats import left_open
 from surefoot.text.splitter import split_output
@@ -39,7 +43,7 @@ class SteeredReply:
         self._client, self._record, self._seat = client, record, seat
         self._drivers: list[ProxyDriver] = []
 
-    async def run(self, keep_text: bool) -> str | None:
+    async def run(self, keep_text: bool, audited: bool) -> str | None:
         """Returns why the request has to be forwarded after all, which can be only while the client has had nothing."""
         shared, record, request, drivers = self._shared, self._record, self._shared.request, self._drivers
         # Only a policy that might end the thought needs the prompt, to see what the template has added.
@@ -52,6 +56,8 @@ class SteeredReply:
             for choice in range(1, request.n):
                 other = replace(first.request, choice=choice, spent=0)
                 drivers.append(ProxyDriver(shared, other, self._seat.beside(), first.parser))
+            for driver in drivers if audited else ():
+                driver.gathered = Gathered(driver.engine)
             if reason := await self._generate(keep_text):
                 return reason
         finally:
@@ -64,8 +70,10 @@ class SteeredReply:
         shared, record, client, reason = self._shared, self._record, self._client, None
         record.status, record.reason = ("control", "control") if shared.control else ("watched", None)
         client.say(record.status, record.reason)
-        if (upstream := self._drivers[0].request).route != "completion":  # whose prompt is all that was read
-            record.request = shared.request.asked.as_rendered(upstream.prompt.text)
+        upstream = self._drivers[0].request
+        prompt = None if upstream.route == "completion" else upstream.prompt.text  # which is all that was read
+        record.request = await read_ahead(shared.request.asked, prompt)
+        record.kind = need_of(record.request).kind
         for driver in self._drivers:
             driver.begin(record.request)
         try:
@@ -86,7 +94,7 @@ class SteeredReply:
         """Each choice has a seat of its own, and leaves it before the client has read all."""
         try:
             if driver.seat is not self._seat:
-                self._client.on_stall.append(driver.seat.release)
+                self._client.on_stall.append(driver.seat.stand_up)
                 await driver.sit_down()
             await driver.run()
             driver.seat.release(served=True)
@@ -116,6 +124,18 @@ class SteeredReply:
             record.status = "steered"
         elif record.status == "watched":
             record.reason = self._why_not(generations)
+
+    def audit(self) -> Job | None:
+        """Of the first choice that was cut, once the reply is whole."""
+        driver = next((each for each in self._drivers if each.generation.cuts), None)
+        if not (driver and driver.gathered):
+            return None
+        generation, shared = driver.generation, self._shared
+        text, filed = generation.transcript.written().text[: generation.cuts[0].keep], bool(generation.transcript.filed)
+        fork = Fork(unseeded(driver.request), driver.parser, shared.request.stops, filed, text, generation.before_cuts)
+        answer = driver.gathered.answer(generation.finish, generation.ledger.total)
+        done = AuditRecord(self._record, driver.request.choice, shared.steering, answer)
+        return Job(done, fork.within(driver.engine), driver.seat.beside(), self._client.request.content.total_bytes)
 
     def _why_not(self, generations: list[Generation]) -> str:
         if any(each.transcript.failure for each in generations):

@@ -17,6 +17,8 @@ from typing import Any
 from prometheus_client.multiprocess import mark_process_dead
 
 from surefoot.errors import SurefootError
+from surefoot.serve.admission.desk import Desk
+from surefoot.serve.admission.hall import open_hall
 from surefoot.serve.app import Proxy
 from surefoot.serve.children import Backoff
 from surefoot.serve.models import Models
@@ -37,6 +39,7 @@ def serve(settings: Settings) -> None:
     """Logs go to standard error, one JSON object on each line."""
     Models(settings)  # so that a bad file is one sentence, and not one from each worker
     settings.template()
+    settings.upstreams()
     if settings.record:
         check_record(os.path.expanduser(settings.record))  # noqa: PTH111
     _allow_many_connections()
@@ -166,6 +169,7 @@ def _supervise(settings: Settings, listener: socket.socket, engine: OwnEngine | 
     posts, signals, stops = [_Post() for _ in range(settings.workers)], list[int](), 0
     with tempfile.TemporaryDirectory(prefix="surefoot-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        open_hall(Desk(settings.room, settings.queue), folder)
         for each in (*_STOPS, _RELOAD):
             signal.signal(each, lambda number, _: signals.append(number))
         while not stops or any(post.worker for post in posts):

@@ -24,17 +24,19 @@ MODELS = "surefoot.models"
 UNNAMED = "surefoot.unnamed"
 """The key in a context's `meta` of the file that was read without being named."""
 _READ = ("pool", "detector", "data")
-_FILES = (*_READ, "record", "learn", "chat_template")
+_FILES = (*_READ, "record", "learn", "chat_template", "upstream_file")
 # What a file that merely lies in the folder may set. It may have come with a stranger's repository, so none of these
 # chooses a host, a download, code to run, what is paid for, who may connect, or a file to write.
 _HARMLESS = (
     *("preset", "tau", "max_loss", "shadow", "control", "max_tokens", "temperature", "top_p", "top_k", "seed"),
-    *("concurrency", "workers", "timeout", "drain", "max_body"),
+    *("concurrency", "workers", "timeout", "drain", "max_body", "room", "queue"),
 )
 _LISTS = ("upstream", "allow_host", "allow_origin")
 _SETTINGS: dict[str, type] = {
     **dict.fromkeys(("engine", "model", "preset", "policy", "host", "judge", "judge_model", *_LISTS, *_FILES), str),
     **dict.fromkeys(("tau", "max_loss", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
+    "audit": float,
+    **dict.fromkeys(("room", "queue"), int),
     **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency", "window", "slots"), int),
     **dict.fromkeys(("shadow", "open"), bool),
 }
@@ -214,6 +216,10 @@ only_families = click.option(
     expose_value=False,
     callback=_read_families,
     help="A TOML file of settings, of which only the families of markers are read.",
+)
+judge = together(
+    setting("judge", "An OpenAI-compatible endpoint that judges. Its key is $SUREFOOT_JUDGE_KEY.", metavar="URL"),
+    setting("judge_model", "Which of its models judges.", metavar="NAME"),
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 pool = setting("pool", "A pool of past rechecks, in place of the shipped one.", metavar="FILE")

@@ -89,8 +89,7 @@ collecting = options.together(
     options.setting("seed", "From which each rollout's seed is made.", default=0),
 )
 judging = options.together(
-    options.setting("judge", "An OpenAI-compatible endpoint. Its key is $SUREFOOT_JUDGE_KEY.", metavar="URL"),
-    options.setting("judge_model", "Which of its models judges.", metavar="NAME"),
+    options.judge,
     click.option("--judge-extra", default="{}", callback=_fields, metavar="JSON", help="More fields for each request."),
     click.option("--price", callback=_price, metavar="IN,OUT", help="Of a million tokens read, and written."),
     click.option(

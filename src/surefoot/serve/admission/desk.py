@@ -90,7 +90,8 @@ class Desk:
                 lane.room.forget()
             else:
                 wanted = self._room is None and any(
- message.lane in queue.lanes for queue in self._queues if queue.turn != Turn.SPARE)
+                    message.lane in queue.lanes for queue in self._queues if queue.turn != Turn.SPARE
+                )
                 lane.room.read(message.running, message.waiting, len(lane.seated), wanted, lane.read_at)
             while lane.room.queued and lane.spare:
                 self._revoke(lane)

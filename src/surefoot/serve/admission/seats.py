@@ -13,6 +13,7 @@ from surefoot.serve.admission import hall
 from surefoot.serve.admission.desk import Desk
 from surefoot.serve.admission.messages import Ask, Granted, Leave, Refused, State, ToDesk, ToWorker, Turn
 from surefoot.serve.errors import ProxyError
+from surefoot.serve.observe.metrics import Metrics
 from surefoot.serve.replicas.replica import Lane, Place, Replica
 
 Places = Callable[[], list[Place]]
@@ -21,9 +22,9 @@ _decode = msgspec.json.Decoder(ToWorker).decode
 
 
 class Admission:
-    def __init__(self, desk: Desk, on_state: Callable[[State], None] = lambda _: None) -> None:
+    def __init__(self, desk: Desk, metrics: Metrics) -> None:
         """`desk` is this worker's own. It is used if there is no other, or no longer."""
-        self._desk, self._on_state = desk, on_state
+        self._desk, self.metrics = desk, metrics
         self._writer: asyncio.StreamWriter | None = None
         self.ids = itertools.count()
         self.seats: dict[int, Seat] = {}
@@ -55,7 +56,7 @@ class Admission:
     def _hear(self, message: ToWorker) -> None:
         if isinstance(message, State):
             self.states[message.lane] = message
-            self._on_state(message)
+            self.metrics.room.labels(message.lane).set(message.room or 0)
         elif seat := self.seats.get(message.id):
             seat.hear(message.lane if isinstance(message, Granted) else message if type(message) is Refused else None)
 
@@ -106,6 +107,7 @@ class Seat:
         self._revoked.clear()
         self.release()
         admission, since, self._failed = self._admission, monotonic(), failed
+        admission.metrics.queued.inc(turn != Turn.SPARE)
         try:
             async with asyncio.timeout(patience):
                 while not self.held:
@@ -124,6 +126,7 @@ class Seat:
                 raise overloaded(503, "The request waited too long for its turn.", 60) from None
             raise
         finally:
+            admission.metrics.queued.dec(turn != Turn.SPARE)
             self.waited += monotonic() - since
 
     async def unless_revoked(self, work: Coroutine[Any, Any, None]) -> bool:
@@ -162,6 +165,11 @@ class Seat:
                 (self.place, self.lane), self.held, self._offered = self._offered[answer], True, {}
                 self.place[0].count(self.lane, 1)
             self._answer.set_result(None if isinstance(answer, str) else answer)
+
+    def stand_up(self) -> None:
+        """Give it up if it is held, and go on waiting if it is not."""
+        if self.held:
+            self.release()
 
     def release(self, served: bool = False) -> None:
         if self.held:

@@ -12,6 +12,7 @@ from surefoot.engines.base import Body, EngineRequest
 from surefoot.engines.server import ServerEngine
 from surefoot.run.capabilities import Unsteerable
 from surefoot.serve.apis.base import MOST_CHOICES, Api, ClientRequest, encode
+from surefoot.serve.apis.calls import Calls
 from surefoot.serve.apis.screening import screen_chat, screen_settings, typed
 from surefoot.serve.errors import ProxyError
 
@@ -21,7 +22,7 @@ _OF_ONE_CHUNK = ("choices", "usage", "timings", "prompt_progress", "message", "d
 @dataclass(slots=True)
 class _Draft:
     texts: dict[str, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
-    calls: dict[object, Body] = field(default_factory=dict)
+    calls: Calls = field(default_factory=Calls)
 
 
 class Chunked(Api):
@@ -90,9 +91,7 @@ class Chunked(Api):
             self._send(index, delta)
             return
         draft = self._drafts[index]
-        for part in delta.pop("tool_calls", ()):
-            at = part.get("index", object()) if self._engine.splits_calls else object()
-            _merge(draft.calls.setdefault(at, {}), part)
+        draft.calls.add(delta.pop("tool_calls", []), self._engine.splits_calls)
         for name, text in delta.items():
             draft.texts[name] += text.encode()
 
@@ -107,15 +106,5 @@ class Chunked(Api):
         draft = self._drafts[index]
         message = {"role": "assistant", **self._engine.blank_message}
         message |= {name: text.decode() for name, text in draft.texts.items()}
-        calls = [{name: value for name, value in call.items() if name != "index"} for call in draft.calls.values()]
+        calls = draft.calls.whole()
         return message | ({"tool_calls": calls} if calls else {})
-
-
-def _merge(call: Body, part: Body) -> None:
-    for name, value in part.items():
-        if name == "function" and isinstance(value, dict):
-            _merge(call.setdefault(name, {"name": "", "arguments": ""}), value)
-        elif name in ("name", "arguments") and isinstance(value, str):
-            call[name] += value
-        elif value is not None and not call.get(name):
-            call[name] = value

@@ -131,6 +131,7 @@ class Log:
             **{name: getattr(record, name) for name in _LOGGED},
             path=record.path[:200],
             seconds=round(record.seconds, 3),
+            queued=round(record.waited, 2) or None,
             tokens=record.token_fields(),
             skippable=record.skippable or None,
             skippable_upper=record.skippable_upper or None,

@@ -31,6 +31,15 @@ class Metrics:
             registry=own,
             multiprocess_mode="livemin",
         )
+        self.queued = Gauge(
+            "surefoot_queued_requests", "Requests that wait for a seat.", registry=own, multiprocess_mode="livesum"
+        )
+        self.room = Gauge(
+            *("surefoot_room", "Requests that an engine is given at once. 0 is no limit.", ("lane",)),
+            registry=own,
+            multiprocess_mode="livemax",
+        )
+        self._queue_waits = seconds("queue", "Spent waiting for a seat.", "model")
         self.reloads = counter("reloads", "Pools, detectors and policy files that were read again.", "result")
         self.dropped = counter("dropped", "Log lines, records and estimates that could not be made.", "what")
         self._requests = counter("requests", "Finished requests.", "model", "status", "reason", "result")
@@ -46,6 +55,8 @@ class Metrics:
         model = record.model
         self._requests.labels(model, record.status, record.reason or "", record.result).inc()
         self._duration.labels(model, record.status).observe(record.seconds)
+        if record.waited:
+            self._queue_waits.labels(model).observe(record.waited)
         for choice in record.choices:
             for action, outcome in choice.acts():
                 self._acts.labels(model, action, outcome).inc()

@@ -37,6 +37,12 @@ class RequestRecord:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     started: float = field(default_factory=monotonic)
     seconds: float = 0.0
+    waited: float = 0.0
+    """Of those, in the proxy's queue."""
+    client: str = ""
+    """A hash of its key, if it gave one."""
+    kind: str = ""
+    """Of task, if the request was read."""
     status: Status = "refused"
     reason: str | None = None
     result: Result = "left"

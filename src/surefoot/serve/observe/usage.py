@@ -10,7 +10,7 @@ _MADE = (b"completion_tokens", b"output_tokens", b"eval_count", b"tokens_predict
 _READ = (b"prompt_tokens", b"input_tokens", b"prompt_eval_count", b"tokens_evaluated", b"prompt_n")
 _NUMBER = re.compile(rb'"\w+"\s*:\s*(\d{1,9})\b')
 _EVENTS = {"text/event-stream": b"data:", "application/x-ndjson": b"\n"}
-_GENERATING = re.compile(r"/(?:completions?|generate|infill|chat|responses|messages)/?$")
+GENERATING = re.compile(r"/(?:completions?|generate|infill|chat|responses|messages)/?$")
 
 
 class Usage:
@@ -28,7 +28,7 @@ class Usage:
 
     def note(self, record: RequestRecord) -> None:
         made = self._last(_MADE)
-        record.generated = record.method == "POST" and bool(made or _GENERATING.search(record.path))
+        record.generated = record.method == "POST" and bool(made or GENERATING.search(record.path))
         if record.generated and made is not None:
             record.tokens = Ledger(self._last(_READ) or 0, made)
         elif record.generated and self._event and (events := self._events + self._tail.count(self._event)):

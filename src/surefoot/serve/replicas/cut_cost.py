@@ -79,7 +79,7 @@ class CutCost:
         return resume
 
     def queue_wait(self) -> float:
-        """For an engine with no gauges. A leg that others have overtaken is not in a queue, and one alone may not be."""
+        """For an engine with no gauges. A leg that others have overtaken is in no queue, and one alone may not be."""
         queued = [since for since in self._waiting.values() if since > self._served_up_to][self._runs_several :]
         return time.monotonic() - queued[0] if queued else 0.0
 

@@ -26,12 +26,12 @@ class Fleet:
         self._counter = itertools.count(1)
         self._checks: dict[Replica, asyncio.Task[None]] = {}
         self._first_checks: list[asyncio.Future[None]] = []
-        self.replace(settings.upstream)
+        self.replace(settings.upstreams())
 
     def replace(self, urls: Iterable[str]) -> None:
         """From now on these are the upstreams. One that is left out gets no more requests, and finishes its own."""
         old, self._first_checks = self._by_url, []
-        self._by_url = {url: old.pop(url, None) or self._add(url) for url in dict.fromkeys(urls)}
+        self._by_url = {url: old.pop(url) if url in old else self._add(url) for url in dict.fromkeys(urls)}
         self.replicas = sorted(self._by_url.values(), key=self._numbers.__getitem__)
         self._tell_apart()
         for replica in old.values():
@@ -42,7 +42,10 @@ class Fleet:
     def _add(self, url: str) -> Replica:
         replica = Replica(Http(url, timeout=self._settings.timeout, direct=True), self._tell_apart, self._template)
         self._first_checks.append(first := asyncio.get_running_loop().create_future())
-        self._numbers[replica], self._checks[replica] = next(self._counter), asyncio.create_task(self._check(replica, first))
+        self._numbers[replica], self._checks[replica] = (
+            next(self._counter),
+            asyncio.create_task(self._check(replica, first)),
+        )
         return replica
 
     async def _retire(self, replica: Replica) -> None:
@@ -77,7 +80,7 @@ class Fleet:
         tasks = [*self._checks.values(), *(replica.borrowing for replica in self._checks if replica.borrowing)]
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks)
+        await asyncio.gather(*tasks, return_exceptions=True)
         for replica in list(self._checks):
             await replica.http.close()
 

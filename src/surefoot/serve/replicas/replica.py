@@ -38,7 +38,7 @@ class Replica:
         self._ranks_load: Counter[int | None] = Counter()
         self.loads: list[Load] = []
         """Of each rank, as the engine last told them."""
-        self._is_behind = False
+        self.is_behind = False
         self.kind: type[ServerEngine] | None = None
         self.gateway: type[Gateway] | None = None
         self._behind: dict[str, Replica] = {}
@@ -82,7 +82,7 @@ class Replica:
 
     def lanes(self, card: Card) -> list[Lane]:
         slots = self.capabilities(card).engine.slots if self.kind else None
-        if self._is_behind or self.gateway or self.kind is Ollama:  # each model runs by itself
+        if self.is_behind or self.gateway or self.kind is Ollama:  # each model runs by itself
             return [Lane(f"{self.http.name} {card.name}", None, slots)]
         return [lane._replace(room=slots or lane.room) for lane in self.own_lanes()]
 
@@ -112,7 +112,7 @@ class Replica:
         inner = self._behind.get(card.name)
         if not inner or (inner.kind, inner.capabilities(card).engine.card) != (type(engine), engine.card):
             inner = self._behind[card.name] = Replica(self.http, self._on_survey)
-            inner.kind, inner._known, inner._is_behind = type(engine), {card.name: Capabilities(engine)}, True
+            inner.kind, inner._known, inner.is_behind = type(engine), {card.name: Capabilities(engine)}, True
         inner.cards = self.cards
         return inner
 
