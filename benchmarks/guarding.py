@@ -231,6 +231,8 @@ def real(random, thoughts, steering):
         ended, answers, saved = zip(*cut, strict=True)
         share = len(cut) / len(thoughts)
         found[name] = {"cut": share, "saving covered": savings(random, saved)}
+        were_right = [each.trace.fields["correct"] for each, given, _ in cut if each.final not in (given, OUT)]
+        found[name] |= {"changed": len(were_right), "changed, and were right": sum(were_right)}
         for noise in NOISES[:3]:
             unsteered = finishes(ended, noise)
             traffic = Traffic(random, [(1, Choices([[each] for each in answers]))], unsteered)
