@@ -1,26 +1,29 @@
-"""What steering through the proxy costs on a real engine, with the official client.
+"""What steering through the proxy costs on a real engine.
 
-python benchmarks/serving/engines.py resumes URL     prompt tokens that resumes read again, and one tool call
-python benchmarks/serving/engines.py queue ENGINE    time per request, steered and not, with a full queue
+python benchmarks/serving/engines.py resumes URL             prompt tokens that resumes read again, and one tool call
+python benchmarks/serving/engines.py bench ENGINE [FLAGS]    `surefoot bench` on the player, with any of its flags
+python benchmarks/serving/engines.py play ENGINE             only start the player, until Ctrl-C
 
-ENGINE is llamacpp or vllm. It is started from the PATH with the tests' parrot, two slots and a small cache.
+ENGINE is llamacpp (the `local` extra's), llama-server or vllm (both from the PATH). It runs player.py's model on one
+thread, with room for four requests. --padding N slows it down with N idle neurons; it has about 15,000 that work.
 """
 
 import argparse
 import asyncio
 import json
 import os
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "live"))
 
 import parroting
+import player
 import servers
 from openai import AsyncOpenAI
 
@@ -29,20 +32,41 @@ PROBLEMS = (
     "A bus has 31 passengers. At a stop 12 get off and 7 get on. How many are on the bus now?",
     "A recipe needs 3 eggs for each cake. How many eggs are needed for 14 cakes?",
 )
-CLIENTS, EACH, ROUNDS = 12, 2, 6
+ROOM = 4
+BENCH = ("--clients", "1,16", "--requests", player.THOUGHTS, "--rounds", 3, "--budget", 1000, "--overhead")
 
 
 @contextmanager
-def cramped(engine):
+def llamacpp(model):
+    import xllamacpp
+
+    params = xllamacpp.CommonParams()
+    params.model.path, params.hostnames, params.port, params.api_keys = str(model), ["127.0.0.1"], 0, [servers.KEY]
+    params.n_parallel, params.n_ctx, params.cache_ram_mib, params.verbosity = ROOM, ROOM * player.WINDOW, 0, 1
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1
+    server = xllamacpp.Server(params)
+    yield server.listening_address
+
+
+def play(args, flags):
     os.environ["SUREFOOT_API_KEY"] = servers.KEY
     with tempfile.TemporaryDirectory() as name:
-        if engine == "llamacpp":
-            server = servers.llamacpp(Path(name), "-np", 2, "-c", 1024, "--cache-ram", 0)
+        folder = player.build(Path(name), args.padding)
+        model, problems = folder / "player.gguf", folder / "problems.jsonl"
+        if args.upstream == "vllm":
+            sizes = ("--max-num-seqs", ROOM, "--max-model-len", player.WINDOW)
+            markers = json.dumps({"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"})
+            server = servers.vllm(folder, *sizes, "--reasoning-config", markers, model=folder)
+        elif args.upstream == "llama-server":
+            server = servers.llamacpp(folder, "-np", ROOM, "-c", ROOM * player.WINDOW, "--cache-ram", 0, model=model)
         else:
-            flags = ("--max-num-seqs", 2, "--max-model-len", 512, "--num-gpu-blocks-override", 6)
-            server = servers.vllm(Path(name), *flags, model=parroting.widened(Path(name) / "wide", 16384))
+            server = llamacpp(model)
         with server as url:
-            yield url
+            if args.what == "play":
+                print(json.dumps({"url": url, "key": servers.KEY, "problems": str(problems)}), flush=True)
+                signal.pause()
+            command = [sys.executable, "-m", "surefoot", "bench", problems, "--engine", url, *BENCH, *flags]
+            return subprocess.run(list(map(str, command)), check=False).returncode
 
 
 @contextmanager
@@ -77,50 +101,8 @@ async def resumes(ask, args):
     return rows
 
 
-async def queue(ask, args):
-    """In `capped` both arms stop at one limit, so a cut saves nothing, and only its cost shows."""
-
-    async def client(number, preset, options):
-        took = []
-        for turn in range(EACH):
-            start = time.perf_counter()
-            question = f"{number} {turn} How many pencils does Nora have left?"
-            async for chunk in await ask(question, preset, temperature=0, stream=True, **options):
-                report = chunk.model_extra.get("surefoot", {})
-            took.append((time.perf_counter() - start, report.get("steered", False)))
-        return took
-
-    results = {}
-    await ask("How many pencils?", "default")
-    for name, preset, options in (("whole", "default", {}), ("capped", "paper", {"max_tokens": 125})):
-        means, steered = {"off": [], preset: []}, 0
-        for arm in [arm for number in range(ROUNDS) for arm in sorted(means, reverse=bool(number % 2))]:
-            done = [
-                each
-                for took in await asyncio.gather(*(client(n, arm, options) for n in range(CLIENTS)))
-                for each in took
-            ]
-            means[arm].append(statistics.mean(seconds for seconds, _ in done))
-            steered += sum(cut for _, cut in done)
-        ratios = [round(ours / base, 3) for ours, base in zip(means[preset], means["off"], strict=True)]
-        results[name] = {
-            "requests": CLIENTS * EACH * ROUNDS,
-            "steered": steered,
-            "unsteered_seconds": round(statistics.mean(means["off"]), 3),
-            "ratio": round(sum(means[preset]) / sum(means["off"]), 3),
-            "by_round": ratios,
-        }
-    return results
-
-
-async def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("resumes", "queue"))
-    parser.add_argument("upstream")
-    parser.add_argument("--problems", type=int, default=len(PROBLEMS))
-    parser.add_argument("--calls", type=int, default=1)
-    args = parser.parse_args()
-    with (cramped if args.what == "queue" else nullcontext)(args.upstream) as upstream, proxy(upstream) as url:
+async def through_the_proxy(args):
+    with proxy(args.upstream) as url:
         key = os.environ.get("SUREFOOT_API_KEY", "none")
         async with AsyncOpenAI(base_url=f"{url}/v1", api_key=key, timeout=3600, max_retries=0) as client:
             model = (await client.models.list()).data[0].id
@@ -129,8 +111,31 @@ async def main():
                 messages, headers = [{"role": "user", "content": question}], {"X-Surefoot": preset}
                 return client.chat.completions.create(model=model, messages=messages, extra_headers=headers, **fields)
 
-            print(json.dumps(await {"resumes": resumes, "queue": queue}[args.what](ask, args), indent=1))
+            print(json.dumps(await resumes(ask, args), indent=1))
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("what", choices=("resumes", "bench", "play"))
+    parser.add_argument("upstream")
+    parser.add_argument("--problems", type=int, default=len(PROBLEMS))
+    parser.add_argument("--calls", type=int, default=1)
+    parser.add_argument("--padding", type=int, default=0)
+    args, flags = parser.parse_known_args()
+    if flags and args.what != "bench":
+        parser.error(f"only bench takes {flags[0]}")
+    if args.what == "resumes":
+        return asyncio.run(through_the_proxy(args))
+    if args.upstream not in ("llamacpp", "llama-server", "vllm"):
+        parser.error("the engine must be llamacpp, llama-server or vllm")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engine is stopped too
+    try:
+        return play(args, flags)
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    sys.exit(main())

@@ -61,9 +61,9 @@ def embedded(folder):
         yield child.stdout.readline().decode().strip()
 
 
-def llamacpp(folder, *flags):
+def llamacpp(folder, *flags, model=None):
     program, port = _program("llama-server"), free_port()
-    command = [program, "-m", parroting.gguf(folder / "parrot.gguf"), "--jinja", "-t", 1, "--port", port]
+    command = [program, "-m", model or parroting.gguf(folder / "parrot.gguf"), "--jinja", "-t", 1, "--port", port]
     return _running([*command, *(flags or ("-np", 4, "-c", 8192)), "--api-key", KEY], folder, port, "/health")
 
 
