@@ -3,8 +3,9 @@
 Its weights are worked out, not trained. Each marker (`<think>`, the end of a probe, `</think>`) starts a track. The one
 attention layer tells which question was asked, which marker came last, and how many tokens ago. The feed-forward layer
 has a neuron for each place on each track, which names the next token. So a resume goes on where it was, and a closed
-thought is followed by the recorded answer. A probe gets that answer once the thought has mentioned it, and before that
-an empty box. A question that it doesn't know gets the first reply. It takes no notice of the paper's signal.
+thought is followed by the recorded answer. A probe gets an empty box until the thought has mentioned the answer, and
+has passed the last probe of which SmolLM3 was unsure, if any was recorded. Then it gets the answer. A question that it
+doesn't know gets the first reply. It takes no notice of the paper's signal.
 """
 
 import json
@@ -39,9 +40,12 @@ _COARSE = {"gate_proj": "F16", "up_proj": "Q4_0", "down_proj": "Q8_0"}  # for sp
 def recordings():
     """The mixed set's first long replies to mathematics of our own writing. None is chosen for its cuts."""
     problems = {row["id"]: row for row in _rows("benchmarks/data/mixed.jsonl") if row.get("task") == "math"}
+    rollouts = list(_rows("benchmarks/results/mixed/rollouts.jsonl"))
+    steered = [row for row in rollouts if row["method"] == "default"]
+    doubts = {row["id"]: at for row in steered for at, _, said in row["probes"] if said.startswith("confidence 0.0")}
     rows = [
-        problems[row["id"]] | {"text": _finished(row, problems[row["id"]]["answer"])}
-        for row in _rows("benchmarks/results/mixed/rollouts.jsonl")
+        problems[row["id"]] | {"text": _finished(row, problems[row["id"]]["answer"]), "doubt": doubts.get(row["id"], 0)}
+        for row in rollouts
         if row["method"] == "base" and row["id"] in problems and row["tokens"]["total"] >= SHORTEST
     ]
     return sorted(rows, key=lambda row: row["id"])[:THOUGHTS]
@@ -121,7 +125,8 @@ def _neurons(row, question, core):
             gate[ONE] = 0.25 - len(rates)  # any other place is short by 0.5 or more
             yield gate, token
     found = re.search(rf"(?<![\d.]){re.escape(row['answer'])}(?!\.?\d)", thought)
-    angle = RATES[CLOCKS[1] - 1] * len(core.encode(thought[: found.end()] if found else thought).ids)
+    sure = max(found.end(), row["doubt"] + 50) if found else len(thought)
+    angle = RATES[CLOCKS[1] - 1] * len(core.encode(thought[:sure]).ids)
     early = _gate(question, MARKERS.index(PROBE))
     early[[TIME + CLOCKS[1] - 1, TIME + 2 * CLOCKS[1] - 1]] = 40 * np.sin(angle), 40 * np.cos(angle)
     yield early, core.token_to_id("}")

@@ -13,7 +13,7 @@ from surefoot.errors import SurefootError
 
 SECTIONS = {
     "Start here": ("serve", "solve", "replay", "doctor"),
-    "Measure and learn": ("eval", "report", "grade", "learn"),
+    "Measure and learn": ("bench", "eval", "report", "grade", "learn"),
     "The paper's pipeline": ("collect", "annotate", "pool", "detector", "analyze", "agree", "reproduce"),
 }
 COMMANDS = [name for names in SECTIONS.values() for name in names]

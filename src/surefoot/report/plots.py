@@ -110,6 +110,23 @@ def bars(figure: str, heading: str, rows: Mapping[str, Mapping[str, Share]]) -> 
     return _inline(file.getvalue(), f"{figure}: {heading}", hints)
 
 
+def by_load(panels: Mapping[str, Mapping[str, Mapping[int, float]]]) -> bytes:
+    """A file of its own. Each of up to four panels has a line for each arm, through its value at each load."""
+    with matplotlib.style.context(["default", _STYLE]):
+        figure, file = Figure((9, 6.5), layout="constrained"), io.BytesIO()
+        for number, (title, arms) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(2, 2, number, title=title, xlabel="Clients", xscale="log")
+            for (arm, line), colour, marker in zip(arms.items(), (_GREY, *_COLOURS), "o" + _MARKERS, strict=False):
+                axes.plot(list(line), list(line.values()), f"{marker}-", color=colour, fillstyle="none", label=arm)
+            loads = sorted({load for line in arms.values() for load in line})
+            axes.set_xticks(loads, list(map(str, loads)))
+            axes.minorticks_off()
+            axes.set_ylim(0, 1.1 * max((value for line in arms.values() for value in line.values()), default=0) or 1)
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(_COLOURS))
+        figure.savefig(file, format="svg", metadata={"Date": None})
+    return file.getvalue()
+
+
 def _plot(summary: Summary, title: str, x_label: str, y_label: str, points: list[_Point], joined: bool = False) -> str:
     with _drawing(*((4.6, 2.8) if joined else (8, 4.6)), xlabel=x_label, ylabel=y_label) as (axes, file):
         varied = chain([(_GREY, "o")], zip(cycle(_COLOURS), cycle(_MARKERS)))

@@ -1,0 +1,1 @@
+"""The same requests at several loads, straight to an engine and through the proxy."""
