@@ -31,6 +31,15 @@ async def direct(**options):
             yield upstream, opened
 
 
+class Patient(Upstream):
+    """Of five arms, it leaves the third and the fifth all the time that they need to break off a first leg."""
+
+    async def _stream(self, request, leg, *more):
+        firsts = [each for each in self.legs if QUESTION in each.question and not each.written]
+        self.pause = 30 * (not leg.written and len(firsts) % 5 in (3, 0))
+        return await super()._stream(request, leg, *more)
+
+
 def written(tmp_path, *rows):
     (file := tmp_path / "requests.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
@@ -38,8 +47,7 @@ def written(tmp_path, *rows):
 
 async def test_every_arm_runs_through_real_proxies_which_ignore_those_in_service(tmp_path):
     file = written(tmp_path, CHAT | {"top_p": 0.5})
-    async with Upstream("llama.cpp", key="sk-toy") as upstream:
-        upstream.pause = 0.25
+    async with Patient("llama.cpp", key="sk-toy") as upstream:
         flags = ("--clients=1", "--requests=1", "--budget=300", "--overhead", "--json", "--plot", tmp_path / "p.svg")
         own = {"SUREFOOT_API_KEY": "sk-toy", "SUREFOOT_RECORD": "kept.jsonl", "SUREFOOT_SHADOW": "1"}
         status, out, err = await surefoot("bench", file, "--engine", upstream.url, *flags, cwd=tmp_path, **own)

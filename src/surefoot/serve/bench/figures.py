@@ -28,7 +28,7 @@ def summarise(replies: Mapping[int, Mapping[str, Rounds]]) -> list[Figures]:
     entries = []
     for clients, arms in replies.items():
         for name, rounds in arms.items():
-            entry = {"clients": clients, "arm": name} | _own(_all(rounds), clients)
+            entry: Figures = {"clients": clients, "arm": name} | _own(_all(rounds), clients)
             if name != DIRECT:
                 entry["against_direct"] = _against(rounds, arms[DIRECT], name in UNCUT)
             if clients > 1 and name in replies.get(1, ()):
