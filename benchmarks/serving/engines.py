@@ -33,7 +33,7 @@ PROBLEMS = (
     "A recipe needs 3 eggs for each cake. How many eggs are needed for 14 cakes?",
 )
 ROOM = 4
-BENCH = ("--clients", "1,16", "--requests", player.THOUGHTS, "--rounds", 3, "--budget", 1000, "--overhead")
+BENCH = ("--rounds", 2, "--budget", 1000, "--overhead")
 
 
 @contextmanager
@@ -50,8 +50,10 @@ def llamacpp(model):
 
 def play(args, flags):
     os.environ["SUREFOOT_API_KEY"] = servers.KEY
+    if not any(flag.startswith("--clients") for flag in flags):  # a second one would add to the first
+        flags = [*flags, "--clients", f"1,{4 * ROOM}"]
     with tempfile.TemporaryDirectory() as name:
-        folder = player.build(Path(name), args.padding)
+        folder = player.build(Path(name), args.padding, args.thoughts)
         model, problems = folder / "player.gguf", folder / "problems.jsonl"
         if args.upstream == "vllm":
             sizes = ("--max-num-seqs", ROOM, "--max-model-len", player.WINDOW)
@@ -65,7 +67,8 @@ def play(args, flags):
             if args.what == "play":
                 print(json.dumps({"url": url, "key": servers.KEY, "problems": str(problems)}), flush=True)
                 signal.pause()
-            command = [sys.executable, "-m", "surefoot", "bench", problems, "--engine", url, *BENCH, *flags]
+            command = [sys.executable, "-m", "surefoot", "bench", problems, "--engine", url, *BENCH]
+            command += ["--requests", args.thoughts, *flags]
             return subprocess.run(list(map(str, command)), check=False).returncode
 
 
@@ -123,6 +126,7 @@ def main():
     parser.add_argument("--problems", type=int, default=len(PROBLEMS))
     parser.add_argument("--calls", type=int, default=1)
     parser.add_argument("--padding", type=int, default=0)
+    parser.add_argument("--thoughts", type=int, default=player.THOUGHTS, choices=range(1, player.THOUGHTS + 1))
     args, flags = parser.parse_known_args()
     if flags and args.what != "bench":
         parser.error(f"only bench takes {flags[0]}")

@@ -154,9 +154,9 @@ def _weights(rows, keys, core, padding):
     return {f"{name}.weight": np.ascontiguousarray(each, np.float32) for name, each in named.items()}
 
 
-def build(folder, padding=0):
+def build(folder, padding=0, thoughts=THOUGHTS):
     """Write the checkpoint, player.gguf and problems.jsonl. `padding` is idle neurons, which only slow it down."""
-    rows = recordings()
+    rows = recordings()[:thoughts]
     keys = [_key(row, rows) for row in rows]
     core = _tokenizer(rows, keys)
     weights = _weights(rows, keys, core, padding)

@@ -46,10 +46,11 @@ def written(tmp_path, *rows):
 
 
 async def test_every_arm_runs_through_real_proxies_which_ignore_those_in_service(tmp_path):
-    file = written(tmp_path, CHAT | {"top_p": 0.5})
+    file = written(tmp_path, CHAT | {"top_p": 0.5, "max_completion_tokens": 5})
     async with Patient("llama.cpp", key="sk-toy") as upstream:
         flags = ("--clients=1", "--requests=1", "--budget=300", "--overhead", "--json", "--plot", tmp_path / "p.svg")
-        own = {"SUREFOOT_API_KEY": "sk-toy", "SUREFOOT_RECORD": "kept.jsonl", "SUREFOOT_SHADOW": "1"}
+        own = {"SUREFOOT_API_KEY": "sk-toy", "SUREFOOT_MAX_TOKENS": "900"}
+        own |= {"SUREFOOT_RECORD": "kept.jsonl", "SUREFOOT_SHADOW": "1"}
         status, out, err = await surefoot("bench", file, "--engine", upstream.url, *flags, cwd=tmp_path, **own)
     assert status == 0, err
     result, whole = json.loads(out), len(tokens(script()[""]))

@@ -50,7 +50,7 @@ _RATIOS = {
 @click.option("--budget", type=click.IntRange(0), help="Add an arm with the engine's own limit on thinking tokens.")
 @click.option("--overhead", is_flag=True, help="Add arms that go through the proxy uncut, with probes and without.")
 @click.option("--serve", "more", multiple=True, metavar="FLAGS", help="Further flags for the proxy, in quotes.")
-@setting("max_tokens", "For every request. By default each has its own, or else 8,192.")
+@setting("max_tokens", "For every request. By default each has its own limit, or the server's.")
 @click.option("--plot", type=click.Path(path_type=Path), metavar="FILE.svg", help="Draw replies and waits by load.")
 @click.option("--overwrite", is_flag=True, help="Replace a plot that is in the way.")
 @options.common
@@ -93,12 +93,10 @@ def _interrupt(*_: object) -> None:
 
 
 def _limited(request: dict[str, Any], limit: int | None) -> dict[str, Any]:
-    if limit is None and any(map(request.get, LIMIT_FIELDS)):
+    if limit is None:
         return request
-    checked = Sampling() if limit is None else Sampling(max_tokens=limit)
-    return {name: each for name, each in request.items() if name not in LIMIT_FIELDS} | {
-        "max_tokens": checked.max_tokens
-    }
+    rest = {name: each for name, each in request.items() if name not in LIMIT_FIELDS}
+    return rest | {"max_tokens": Sampling(max_tokens=limit).max_tokens}
 
 
 def _loads(given: tuple[str, ...]) -> list[int]:
