@@ -1,7 +1,11 @@
 """The logits processors' logic, with a toy tokenizer and no engine."""
 
+import io
 import logging
+import pickle
 import random
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace as Space
 
 import numpy as np
@@ -13,7 +17,8 @@ from surefoot.plugins.token_driver import PATIENCE, TokenDriver
 from surefoot.plugins.vllm_runners import Rows, Slots
 from surefoot.plugins.vocabulary import Vocabulary
 from surefoot.presets import SIGNAL, Steering
-from surefoot.settle.ending import CLOSINGS
+from surefoot.settle.ending import CLOSINGS, NO_PROGRESS
+from surefoot.settle.fit import Fit
 from surefoot.text.formats import HARMONY
 
 TEXTS = script()
@@ -130,6 +135,70 @@ def test_json_in_the_place_of_an_opened_thought_is_left_whole(preset):
     assert generate(pilot(preset, prompt=TOY.encode("How many?<think>\n")).next, texts) == texts[""]
 
 
+def test_a_thought_before_json_is_ended_though_the_grammar_refuses_the_blank_line():
+    steady, output = pilot(schema={"type": "integer"}), []
+    while not TOY.decode(output).endswith("</think>"):
+        output.append(TOY.model(output) if (forced := steady.next(output)) is None else forced)
+    assert TOY.decode(output) == OUTPUTS["default"].partition("\n\n" + ANSWER)[0]
+    assert steady.next(output + TOY.encode("19")) is None and steady.done and len(steady.applied) == 1
+
+
+def test_high_effort_leaves_only_a_loop_to_end():
+    assert generate(pilot(effort="high").next) == OUTPUTS["off"]
+    loop, steady = TOY.encode("<think>\n" + "The lamp is green or else the door is shut. " * 50), pilot(effort="high")
+    assert any(steady.next(loop[:length]) is not None for length in range(len(loop)))
+    assert TOY.decode(steady._forcing).startswith(f" {NO_PROGRESS}")
+
+
+def drafts_after(output, rng, most=5):
+    """What the model would write, or what the plugin would, with a slip now and then."""
+    whole = TOY.encode(OUTPUTS[rng.choice(list(OUTPUTS))])[len(output) : len(output) + rng.randint(0, most)]
+    return [rng.choice(TOY.encode(f"Wait, no. 7\n\n{RECHECK}</think>")) if rng.random() < 0.2 else t for t in whole]
+
+
+def verify(request, drafts, forced):
+    """As a rejection sampler: a token for each row, up to the first that is not its draft."""
+    for depth, draft in enumerate([*drafts, None]):
+        if advance(request, forced(depth)):
+            return True
+        if request.output[-1] != draft:
+            break
+    return False
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_drafts_change_no_decision(preset):
+    plain = pilot(preset)
+    generate(plain.next)
+    for seed in range(2):
+        rng, steady, request, over = random.Random(seed), pilot(preset), Space(output=[]), False
+        while not over:
+            drafts = drafts_after(request.output, rng, 30)
+            steady.next(request.output, drafts_after(request.output, rng))  # another branch of a tree
+            rows = [steady.next(request.output, drafts[:depth]) for depth in range(len(drafts) + 1)]
+            over = verify(request, drafts, rows.__getitem__)
+        steady.next(request.output)
+        assert (TOY.decode(request.output), steady.decisions) == (OUTPUTS[preset], plain.decisions)
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_a_draft_leaves_no_trace(preset):
+    steady, whole = pilot(preset), TOY.encode(OUTPUTS["off"])
+
+    class State(pickle.Pickler):
+        def persistent_id(self, value):
+            return id(value) if isinstance(value, Fit) or any(value is each for each in steady._shared) else None
+
+    def state():
+        State(file := io.BytesIO()).dump((steady._controller, steady.decisions, steady._recent, steady._forcing))
+        return file.getvalue()
+
+    steady.next(whole[:30])
+    before = state()
+    assert steady.next(whole[:30], whole[30:CUT]) == TOY.encode(OUTPUTS[preset])[CUT]
+    assert state() == before
+
+
 def test_a_forced_token_that_is_not_taken_ends_the_injection():
     steady = pilot()
     assert generate(lambda output: (steady.next(output), None)[1]) == OUTPUTS["off"] and not steady.applied
@@ -200,8 +269,8 @@ def test_state_follows_its_request_through_runner_v1(seed):
     assert sum(params.preset != "off" for params in made) < 3 * len(everyone)  # a step sat out is not read again
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_state_follows_its_request_through_runner_v2(seed):
+@pytest.mark.parametrize(("seed", "most_drafts"), [(0, 0), (1, 0), (2, 2), (3, 5), (4, 5)])
+def test_state_follows_its_request_through_runner_v2(seed, most_drafts):
     rng = random.Random(seed)
     states = Space(
         prompt_len=Space(np=[0] * 4), prefill_len=Space(np=[0] * 4), all_token_ids=Space(gpu=np.zeros((4, 999), int))
@@ -224,24 +293,29 @@ def test_state_follows_its_request_through_runner_v2(seed):
             known = request.prompt + request.output
             states.all_token_ids.gpu[slot, : len(known)] = known
             request.read = min(len(known), request.read + 50)  # the prompt is read in parts
-        lengths = np.array([running[slot].read for slot in order], int)
-        newest = np.array(
-            [states.all_token_ids.gpu[slot, length - 1] for slot, length in zip(order, lengths, strict=True)]
-        )
-        forced = slots.forced(
-            Space(idx_mapping_np=np.array(order, int), seq_lens_upper_bound_np=lengths, input_ids=newest)
-        )
-        for row, slot in enumerate(order):
-            request = running[slot]
-            if request.read == len(request.prompt + request.output) and advance(request, forced.get(row)):
+        rows, first = [], {}
+        for slot in order:
+            request, first[slot] = running[slot], len(rows)
+            request.sampled = request.read == len(request.prompt + request.output)
+            decodes = request.read > states.prefill_len.np[slot]
+            request.drafts = drafts_after(request.output, rng, most_drafts) if decodes else []
+            fed = [states.all_token_ids.gpu[slot, request.read - 1], *request.drafts]
+            rows += [(slot, token, request.read - 1 + depth) for depth, token in enumerate(fed)]
+        owners, fed, places = np.array(rows, int).reshape(-1, 3).T
+        step = Space(idx_mapping_np=np.array(order, int), expanded_idx_mapping=owners, input_ids=fed, pos=places)
+        forced = slots.forced(step)
+        for slot in order:
+            own = {row - first[slot]: token for row, token in forced.items()}
+            if (request := running[slot]).sampled and verify(request, request.drafts, own.get):
                 del running[slot]
     assert [TOY.decode(request.output) for request in everyone] == [OUTPUTS[r.params.preset] for r in everyone]
 
 
 def test_the_plugin_is_loaded_only_by_name_and_says_what_it_needs():
-    from importlib import import_module, metadata
+    from importlib import import_module
 
-    assert {point.group for point in metadata.distribution("surefoot").entry_points} == {"console_scripts"}
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+    assert list(project["entry-points"]) == ["sglang.srt.plugins"]
     with pytest.raises(ImportError, match=r"vLLM 0\.32"), pytest.MonkeyPatch.context() as patch:
         patch.setitem(import_module("sys").modules, "vllm", Space())
         import_module("surefoot.plugins.vllm")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 from pathlib import Path
 
@@ -27,18 +28,25 @@ RUNNERS = {
     "V2": {
         "VLLM_USE_V2_MODEL_RUNNER": "1",
         "TRITON_INTERPRET": "1",
-        "PYTHONPATH": str(Path(__file__).with_name("interpreted")),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("interpreted")), os.environ.get("PYTHONPATH", "")]),
     },
 }
 # Prompts are read in parts, and the cache is too small for four whole replies, so requests are preempted.
 CRAMPED = ("--max-num-seqs", 4, "--max-num-batched-tokens", 64, "--max-model-len", 640, "--num-gpu-blocks-override", 6)
+WISHES = ("--middleware", "surefoot.plugins.wishes.Wishes")
+DRAFTS = (
+    "--speculative-config",
+    json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2, "prompt_lookup_min": 1}),
+)
 
 
-@pytest.fixture(scope="module", params=RUNNERS)
+@pytest.fixture(scope="module", params=["V1", "V2", "V2-drafts"])
 def vllm(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
-    with servers.vllm(folder, *servers.PLUGIN, *CRAMPED, env=RUNNERS[request.param]) as url:
-        assert f"on model runner {request.param}" in (folder / "server.log").read_text()
+    runner, _, drafts = request.param.partition("-")
+    env = RUNNERS[runner] | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path_factory.mktemp("metrics"))}
+    with servers.vllm(folder, *servers.PLUGIN, *WISHES, *CRAMPED, *(DRAFTS if drafts else ()), env=env) as url:
+        assert f"on model runner {runner}" in (folder / "server.log").read_text()
         yield url
 
 
@@ -56,20 +64,46 @@ async def ask(vllm):
         yield ask
 
 
-async def test_vllm_steers_each_request_of_a_batch_through_preemption(ask, vllm):
+async def test_vllm_steers_each_request_of_a_batch_through_preemption(ask, vllm, request):
     presets = ["off", None, "paper", "default", "off", "paper"]
     messages = await asyncio.gather(*map(ask, presets))
     assert [message.reasoning.strip() for message in messages] == [THOUGHTS[preset or "default"] for preset in presets]
     assert {message.content.strip() for message in messages} == {ANSWER}
     metrics = await ask.client.get(f"{vllm}/metrics", cast_to=str)
-    assert float(re.search(r"^vllm:num_preemptions_total\S* (\S+)", metrics, re.MULTILINE)[1]) > 0
+
+    def total(name, *labels):
+        lines = [line for line in metrics.splitlines() if line.startswith(f"{name}_total{{")]
+        return sum(float(line.split()[-1]) for line in lines if all(f'"{label}"' in line for label in labels))
+
+    assert total("vllm:num_preemptions") > 0
+    assert (total("vllm:spec_decode_num_accepted_tokens") > 0) == ("drafts" in request.node.name)
+    groups = [total("surefoot_plugin_requests", *labels) for labels in (("off",), ("paper", "steered"), ())]
+    assert groups == [2, 2, 6]
+    assert [total("surefoot_plugin_decisions", action, "applied") for action in ("end", "suppress")] == [2, 2]
+    assert total("surefoot_plugin_decisions") == 4 and total("surefoot_plugin_tokens", "steered") > 400
+
+
+@pytest.mark.parametrize("vllm", ["V1"], indirect=True)
+async def test_vllm_honours_the_proxys_ways_to_opt_out(ask):
+    for fields in ({"extra_headers": {"X-Surefoot": "off"}}, {"reasoning_effort": "high"}):
+        assert (await ask(**fields)).reasoning.strip() == THOUGHTS["off"]
+    for wish, thought in ((False, "off"), (None, "default")):
+        asked = {"model": "parrot", "temperature": 0, "surefoot": wish}
+        reply = await ask.client.post("/responses", cast_to=object, body=asked | {"input": QUESTION})
+        assert reply["output"][0]["content"][0]["text"].strip() == THOUGHTS[thought]
+        reply = await ask.client.post(
+            "/messages", cast_to=object, body=asked | {"messages": MESSAGES, "max_tokens": 300}
+        )
+        assert reply["content"][0]["thinking"].strip() == THOUGHTS[thought]
+    with pytest.raises(openai.BadRequestError, match="no preset"):
+        await ask(extra_headers={"X-Surefoot": "fastest"})
 
 
 @pytest.mark.parametrize("vllm", ["V1"], indirect=True)  # V2's own grammar kernel fails under the interpreter
 async def test_vllm_keeps_a_schema(ask):
     schema = {"type": "json_schema", "json_schema": {"name": "count", "schema": TOOL["function"]["parameters"]}}
     message = await ask(response_format=schema)
-    assert (message.reasoning.strip(), json.loads(message.content)) == (THOUGHTS["off"], {"count": 19})
+    assert (message.reasoning.strip(), json.loads(message.content)) == (THOUGHTS["default"], {"count": 19})
     message = await ask("paper", response_format=schema)
     assert (message.reasoning.strip(), json.loads(message.content)) == (THOUGHTS["paper"], {"count": 19})
 
@@ -80,16 +114,6 @@ async def test_vllm_keeps_a_tool_call_and_refuses_a_bad_preset(ask):
     assert json.loads(message.tool_calls[0].function.arguments) == {"count": 19}
     with pytest.raises(openai.BadRequestError, match="no preset"):
         await ask("fastest")
-
-
-@pytest.mark.parametrize(("runner", "words"), [("V1", "speculative decoding"), ("V2", "surefoot serve in front")])
-def test_vllm_refuses_speculative_decoding_at_start_up(tmp_path, runner, words):
-    draft = json.dumps({"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2})
-    with (
-        pytest.raises(AssertionError, match=words),
-        servers.vllm(tmp_path, *servers.PLUGIN, "--speculative-config", draft, env=RUNNERS[runner]),
-    ):
-        pass
 
 
 @pytest.fixture(scope="module")

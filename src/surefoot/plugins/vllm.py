@@ -7,15 +7,14 @@ import logging
 import os
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-from surefoot.errors import SurefootError, risk_is_gone
+from surefoot.errors import SurefootError
+from surefoot.plugins.host import Asked, Host, json_schema
 from surefoot.plugins.token_driver import TokenDriver
 from surefoot.plugins.vllm_runners import Rows, Slots
-from surefoot.plugins.vocabulary import Vocabulary
-from surefoot.presets import DEFAULT, OFF, Steering, check_choice, every_preset, granted
-from surefoot.records.families import load_families
+from surefoot.plugins.wishes import wished
+from surefoot.presets import OFF
 
 __all__ = ["Surefoot"]
 
@@ -43,49 +42,38 @@ class Surefoot(*_bases()):  # type: ignore[misc]
     """One class for both runners, since a server may fall back from one to the other by itself."""
 
     def __init__(self, vllm_config: Any, device_or_states: Any, is_pin_memory: bool | None = None) -> None:
-        if vllm_config.speculative_config:
-            raise ValueError("surefoot's plugin can't steer under speculative decoding: use surefoot serve in front.")
         if vllm_config.model_config.skip_tokenizer_init:
             raise ValueError("surefoot's plugin needs the tokenizer: leave out --skip-tokenizer-init.")
         if is_pin_memory is None and not hasattr(device_or_states, "all_token_ids"):
             raise ValueError(f"{_SUPPORTED}, and this runner is neither.")
-        if _setting("risk"):
-            raise risk_is_gone("SUREFOOT_RISK", "SUREFOOT_MAX_LOSS")
-        if config := _setting("config"):
-            load_families(config)
-        given: dict[str, Any] = {name: _setting(name) for name in ("preset", "tau", "max_loss", "pool", "detector")}
-        for name in ("tau", "max_loss"):
-            try:
-                given[name] = given[name] and float(given[name])
-            except ValueError as error:
-                raise SurefootError(f"SUREFOOT_{name.upper()} must be a number, not {given[name]!r}.") from error
-        self._preset = given["preset"] or DEFAULT
-        self._steerings = every_preset(**given, policy=Path(file) if (file := _setting("policy")) else None)
-        self._vocabulary = Vocabulary(_tokenizer(vllm_config.model_config))
+        model = vllm_config.model_config
+        self._host = Host(_tokenizer(model), str(getattr(model, "served_model_name", "")), _log, _counts(vllm_config))
         self._rows = Rows(self._driver)
         self._slots = Slots(self._driver, device_or_states)
-        _log.info("surefoot steers with preset %s, on model runner V%d.", self._preset, 1 + (is_pin_memory is None))
+        runner = 1 + (is_pin_memory is None)
+        _log.info("surefoot steers with preset %s, on model runner V%d.", self._host.preset, runner)
+        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+            _log.info("For surefoot's counters to show on /metrics, set PROMETHEUS_MULTIPROC_DIR to an empty folder.")
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
         try:
-            check_choice(_wish(sampling_params) or OFF)
+            wished(sampling_params.extra_args)
         except SurefootError as error:
             raise ValueError(f"vllm_xargs.surefoot: {error}") from error
 
-    def _chosen(self, params: Any) -> Steering | None:
-        if any(getattr(params, name, None) not in (None, []) for name in _UNSAFE):
-            return None
-        return granted(self._steerings.get(self._preset), self._steerings.get(_wish(params) or self._preset))
+    def _takes(self, params: Any) -> bool:
+        """The requests with which vLLM warms up come past the front end, and so have no token to stop at."""
+        return self._host.preset != OFF and bool(getattr(params, "all_stop_token_ids", True))
 
     def _driver(self, params: Any, prompt: Sequence[int]) -> TokenDriver | None:
-        if (steering := self._chosen(params)) is None:
+        if not self._takes(params):
             return None
-        schema: dict[str, Any] | None = {} if getattr(params, "structured_outputs", None) else None
-        stops = params.stop or ()
-        return TokenDriver(
-            steering, self._vocabulary, prompt, schema=schema, limit=params.max_tokens, stops=stops, log=_log
-        )
+        schema = None
+        if form := getattr(params, "structured_outputs", None):
+            schema = {"type": "object"} if form.json_object else json_schema(form.json)
+        unsafe = any(getattr(params, name, None) not in (None, []) for name in _UNSAFE)
+        return self._host.driver(Asked(params.extra_args, params.max_tokens, params.stop or (), schema, unsafe), prompt)
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -95,7 +83,7 @@ class Surefoot(*_bases()):  # type: ignore[misc]
             self._rows.update(batch_update)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        wanted = self._chosen(sampling_params) is not None
+        wanted = self._takes(sampling_params)
         self._slots.add(req_idx, sampling_params if wanted else None)
         return wanted
 
@@ -105,13 +93,12 @@ class Surefoot(*_bases()):  # type: ignore[misc]
         return force(logits, self._rows.forced() if ctx is None else self._slots.forced(ctx))
 
 
-def _setting(name: str) -> str | None:
-    return os.environ.get(f"SUREFOOT_{name.upper()}") or None
-
-
-def _wish(params: Any) -> str | None:
-    given = (params.extra_args or {}).get("surefoot")
-    return None if given is None else OFF if given == 0 else str(given).strip().lower()
+def _counts(vllm_config: Any) -> bool:
+    """Each rank samples every request, unless they share the batch out."""
+    parallel = getattr(vllm_config, "parallel_config", None)
+    if not parallel or getattr(parallel, "enable_batch_sharded_sampling", False):
+        return True
+    return bool(import_module("vllm.distributed").get_tensor_model_parallel_rank() == 0)
 
 
 def _tokenizer(model_config: Any) -> Any:

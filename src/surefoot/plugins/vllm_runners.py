@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from surefoot.plugins.token_driver import TokenDriver
@@ -61,6 +62,8 @@ class _Slot:
     params: Any
     driver: TokenDriver | None = None
     output: list[int] = field(default_factory=list)
+    drafted: list[int] = field(default_factory=list)
+    """In the last step."""
 
 
 class Slots:
@@ -76,25 +79,32 @@ class Slots:
             self._slots[slot] = _Slot(params)
 
     def forced(self, step: Any) -> dict[int, int]:
-        states, forced = self._states, {}
-        lengths = step.seq_lens_upper_bound_np.tolist()
-        rows = [
-            (row, slot)
-            for row, slot in enumerate(step.idx_mapping_np.tolist())
-            if slot in self._slots and lengths[row] >= states.prefill_len.np[slot]  # or what is sampled is thrown away
-        ]
-        newest = (
-            step.input_ids.tolist() if rows else []
-        )  # the one wait for the device, after which its tokens are whole
-        for row, slot in rows:
-            own, start = self._slots[slot], int(states.prompt_len.np[slot])
-            if own.driver and lengths[row] == start + len(own.output) + 1:
-                own.output.append(newest[row])
-            else:
-                tokens = states.all_token_ids.gpu[slot, : lengths[row]].tolist()
-                own.driver, own.output = self._make(own.params, tokens[:start]), tokens[start:]
-            if own.driver and (token := own.driver.next(own.output)) is not None:
-                forced[row] = token
-            if own.driver is None or own.driver.done:
+        """A request has a row for its newest token, and then one for each draft."""
+        unseen, forced = self._slots.keys() & step.idx_mapping_np.tolist(), dict[int, int]()
+        if not unseen:
+            return forced
+        fed, places = step.input_ids.tolist(), step.pos.tolist()  # the one wait for the device
+        slots = step.expanded_idx_mapping.tolist()
+        for slot, group in groupby(range(len(slots)), slots.__getitem__):
+            first, *others = group
+            length = places[first] + 1
+            if slot not in unseen or length < self._states.prefill_len.np[slot]:  # or what is sampled is thrown away
+                continue
+            unseen.remove(slot)
+            own = self._caught_up(slot, length, fed[first])
+            own.drafted = [fed[row] for row in others]
+            for depth in range(len(others) + 1):
+                if own.driver and (token := own.driver.next(own.output, own.drafted[:depth])) is not None:
+                    forced[first + depth] = token
+            if own.driver is None or own.driver.idle:
                 del self._slots[slot]
         return forced
+
+    def _caught_up(self, slot: int, length: int, newest: int) -> _Slot:
+        own, start = self._slots[slot], int(self._states.prompt_len.np[slot])
+        if own.driver and 0 <= (accepted := length - start - len(own.output) - 1) <= len(own.drafted):
+            own.output += [*own.drafted[:accepted], newest]
+        else:
+            tokens = self._states.all_token_ids.gpu[slot, :length].tolist()
+            own.driver, own.output = self._make(own.params, tokens[:start]), tokens[start:]
+        return own
