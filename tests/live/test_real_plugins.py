@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import openai
@@ -114,6 +115,25 @@ async def test_vllm_keeps_a_tool_call_and_refuses_a_bad_preset(ask):
     assert json.loads(message.tool_calls[0].function.arguments) == {"count": 19}
     with pytest.raises(openai.BadRequestError, match="no preset"):
         await ask("fastest")
+
+
+def test_runner_v1_refuses_speculative_decoding_at_start_up(tmp_path):
+    with (
+        pytest.raises(AssertionError, match="speculative decoding"),
+        servers.vllm(tmp_path, *servers.PLUGIN, *DRAFTS, env=RUNNERS["V1"]),
+    ):
+        pass
+
+
+def test_sglangs_own_code_steers_each_request_with_drafts_and_without():
+    if not (source := os.environ.get("SUREFOOT_TEST_SGLANG")) or "SUREFOOT_TEST_SGLANG_PYTHON" not in os.environ:
+        pytest.skip("set SUREFOOT_TEST_SGLANG, and SUREFOOT_TEST_SGLANG_PYTHON to a Python that can import it")
+    command = [os.environ["SUREFOOT_TEST_SGLANG_PYTHON"], Path(__file__).with_name("sglang_steps.py"), source, QUESTION]
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    presets = ["off", "default", "paper", "off", "default", "off", "default"]
+    written = [reply.partition("<|im_end|>")[0] for reply in found["replies"]]
+    assert written == [f"<think>\n{THOUGHTS[preset]}\n</think>\n\n{ANSWER}" for preset in presets]
+    assert found["endings"] == 3
 
 
 @pytest.fixture(scope="module")

@@ -80,9 +80,10 @@ def _start(original: Callable[..., None], scheduler: Any, *args: Any, **kwargs: 
 
 def _create(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     request = original(scheduler, *args, **kwargs)
-    if scheduler.disaggregation_mode.value == "prefill":  # the server that decodes has the request too
-        return request
     params = request.sampling_params
+    # The server that decodes has a prefill server's requests too, and a health check asks for one token.
+    if scheduler.disaggregation_mode.value == "prefill" or params.max_new_tokens in (0, 1):
+        return request
     driver = scheduler.surefoot.driver(_asked(request), request.origin_input_ids_unpadded)
     if not driver.done or driver.compared:
         request.surefoot, request.custom_logit_processor = driver, NAME
@@ -97,7 +98,7 @@ def _asked(request: Any) -> Asked:
     schema = None if params.json_schema is None else json_schema(params.json_schema)
     unsafe = (
         *(request.return_logprob, request.return_sampling_mask, request.custom_logit_processor, params.stop_regex_strs),
-        *(request.input_embeds is not None, (params.beam_width or 1) > 1, params.max_new_tokens in (0, 1)),
+        *(request.input_embeds is not None, (params.beam_width or 1) > 1),
         "thinking_budget" in (params.custom_params or {}),
     )
     other = any(getattr(params, name) for name in _GRAMMARS)
