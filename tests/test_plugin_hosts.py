@@ -191,6 +191,6 @@ def test_the_counters_wait_for_sglang_to_name_their_folder(tmp_path):
     code = f"""
 import os, surefoot.plugins.sglang, surefoot.plugins.tally as tally
 os.environ["PROMETHEUS_MULTIPROC_DIR"] = {str(tmp_path)!r}
-tally.Tally("model", "default", "steered")"""
+tally.PluginTally("model", "default", "steered")"""
     subprocess.run([sys.executable, "-c", code], check=True)
     assert list(tmp_path.glob("counter_*.db"))

@@ -20,7 +20,8 @@ def fork(root: T, shared: Iterable[object]) -> T:
     made: dict[int, Any] = {id(each): each for each in shared}
 
     def twin(value: Any) -> Any:
-        if not _changes(kind := type(value)):
+        kind: type = type(value)
+        if not _changes(kind):
             return value
         if id(value) in made:
             return made[id(value)]
@@ -34,8 +35,8 @@ def fork(root: T, shared: Iterable[object]) -> T:
                     new[key] = twin(item)
         elif not isinstance(value, set | np.ndarray):
             for name in (*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())):
-                if _changes(type(field := getattr(value, name, None))):
-                    setattr(new, name, twin(field))
+                if (own := twin(field := getattr(value, name, None))) is not field:
+                    setattr(new, name, own)
         return new
 
     return twin(root)  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.errors import SurefootError, risk_is_gone
-from surefoot.plugins.tally import Group, Tally
+from surefoot.plugins.tally import Group, PluginTally
 from surefoot.plugins.token_driver import TokenDriver
 from surefoot.plugins.vocabulary import Vocabulary
 from surefoot.plugins.wishes import EFFORT, wished
@@ -67,7 +67,7 @@ class Host:
             limit=asked.limit,
             stops=asked.stops,
             log=self._log,
-            tally=Tally(self._model, steering.preset.name if steering else OFF, group) if self._counts else None,
+            tally=PluginTally(self._model, steering.preset.name if steering else OFF, group) if self._counts else None,
         )
 
     def _group(self, asked: Asked, prompt: Sequence[int]) -> Group:

@@ -25,7 +25,7 @@ def _counters() -> dict[str, Any]:
     }
 
 
-class Tally:
+class PluginTally:
     """One request's. No engine tells a logits processor of a request's end, so all is counted as it happens."""
 
     def __init__(self, model: str, preset: str, group: Group) -> None:

@@ -16,7 +16,7 @@ from surefoot.control.events import Decision, Event, Failure, Outcome, Steer, Te
 from surefoot.control.ledger import Ledger
 from surefoot.control.request import Request
 from surefoot.plugins.forking import fork
-from surefoot.plugins.tally import Tally
+from surefoot.plugins.tally import PluginTally
 from surefoot.plugins.vocabulary import Vocabulary
 from surefoot.presets import Steering
 from surefoot.text.formats import formats_after, left_closed, left_open
@@ -44,7 +44,7 @@ class TokenDriver:
         limit: int | None = None,
         stops: Sequence[str] = (),
         log: logging.Logger = _log,
-        tally: Tally | None = None,
+        tally: PluginTally | None = None,
     ) -> None:
         """With no steering it only counts. An empty schema is a grammar that is not JSON's."""
         self._vocabulary, self._limit, self._stops, self._log = vocabulary, limit, stops, log
