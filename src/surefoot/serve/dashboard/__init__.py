@@ -1,0 +1,1 @@
+"""The routes under /surefoot/, and the page that shows them."""
