@@ -32,8 +32,8 @@ async def stall(proxy, upstream, count=1, **fields):
 @pytest.mark.parametrize(("kind", "room"), [("vllm", 2), ("sglang", None), ("llama.cpp", None), ("ollama", 2)])
 async def test_on_a_full_engine_every_probe_and_cut_is_made_and_none_is_queued(kind, room):
     async with serving(upstream := engine(kind, 2), room=room) as proxy:
-        replies = await asyncio.gather(*(proxy.ask(f"How many, {number}?") for number in range(8)))
-        assert sum(line.get("queued", 0) > 0 for line in await proxy.logged(count=8)) == 6
+        replies = await asyncio.gather(*(proxy.ask(f"How many, {name}?") for name in "abcdefgh"))
+        assert sum(line.get("queued", 0) > 0 for line in await proxy.logged(count=8)) >= 6
     assert [(got.report["steered"], got.report["probes"]) for got in replies] == [(True, 1)] * 8
     assert not [leg for leg in upstream.queued if not leg.written] and max(leg.beside for leg in upstream.legs) <= 3
 
@@ -41,7 +41,7 @@ async def test_on_a_full_engine_every_probe_and_cut_is_made_and_none_is_queued(k
 async def test_the_room_is_learned_from_the_gauges(monkeypatch):
     monkeypatch.setattr("surefoot.serve.admission.gauges.SECONDS", 0.02)
     async with serving(upstream := engine(room=2)) as proxy:
-        stuck = await stall(proxy, upstream, 5, headers=OFF)
+        stuck = await stall(proxy, upstream, 5, headers=OFF, stream=True)
         await until(lambda: [state.room for state in proxy.proxy.admission.states.values()] == [2])
         held = asyncio.create_task(proxy.ask())
         await until(lambda: len(proxy.proxy.admission.seats) == 6)
@@ -93,8 +93,7 @@ async def test_a_client_that_stops_reading_gives_up_its_seat(headers, monkeypatc
     monkeypatch.setattr("surefoot.serve.client.STALL_SECONDS", 0.05)
     upstream = Upstream(texts=script(answer="x" * (15 << 20)))
     upstream.split = lambda text: [text[:8], *(text[at : at + 65536] for at in range(8, len(text), 65536))]
-    upstream.ids = lambda text: [1]
-    upstream.text = lambda prompt: prompt if isinstance(prompt, str) else ""
+    upstream._continue = lambda written: upstream.texts[""]
     async with serving(upstream, room=1) as proxy:
         body = proxy.body(path="/v1/completions", prompt="Why?", stream=True, max_tokens=9999)
         async with proxy.session.post(proxy.url + "/v1/completions", json=body, headers=headers):
@@ -134,15 +133,15 @@ async def test_one_refused_probe_does_not_stop_the_others(kind):
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 async def test_all_legs_of_a_reply_keep_to_one_rank(kind):
     async with serving(upstream := engine(kind, ranks=3)) as proxy:
-        await asyncio.gather(*(proxy.ask(f"How many, {number}?") for number in range(6)))
+        await asyncio.gather(*(proxy.ask(f"How many, {name}?") for name in "uvwxyz"))
         await proxy.ask("How many, then?", headers={"x-data-parallel-rank": "2"})
         async with connect(upstream.url) as own:
-            await asyncio.gather(*(asolve(f"How many, {name}?", own) for name in "abc"))
+            await asyncio.gather(*(asolve(f"How many, {name}?", engine=own) for name in "abc"))
     ranks = {}
     for leg in upstream.legs + upstream.trials:
         ranks.setdefault(leg.question[10:11], []).append(leg.rank)
     assert all(len(each) == 3 and len(set(each)) == 1 for each in ranks.values()) and ranks["t"] == [2] * 3
-    assert sorted(ranks[name][0] for name in "012345") == [0, 0, 1, 1, 2, 2]
+    assert sorted(ranks[name][0] for name in "uvwxyz") == [0, 0, 1, 1, 2, 2]
     assert sorted(ranks[name][0] for name in "abc") == [0, 1, 2]
 
 

@@ -211,7 +211,7 @@ async def test_upstreams_come_and_go_with_their_file(tmp_path):
             await until(lambda: old.fired)
             waiting = asyncio.create_task(proxy.ask())
             await until(lambda: len(proxy.proxy.admission.seats) == 2)
-            file.write_text(f"{old.url}\ngpu2\n")
+            file.write_text(f"{old.url}\nnot a URL\n")
             assert f"{file}, line 2" in (await proxy.logged("reload_failed"))[0]["error"]
             file.write_text(new.url)
             assert (await waiting).said == ("steered", None) and not stuck.done()

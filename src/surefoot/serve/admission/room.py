@@ -28,10 +28,10 @@ class Room:
 
     def read(self, running: int, waiting: int, seated: int, wanted: bool, now: float) -> None:
         """`seated` of the engine's requests are the proxy's, and `wanted` is whether it holds more."""
-        # One that is seen once may only be replacing its own leg. While more start, the engine is not full.
-        queued = min(waiting, self._waiting) if running <= self.running else 0
+        queued = min(waiting, self._waiting)  # one that is seen once may only be replacing its own leg
+        full = queued and running <= self.running
         self.running, self._waiting = running, waiting
-        if queued:
+        if full:
             ours = min(running, seated - queued)
             # Where the queue is mostly others', holding requests back would only make them wait twice.
             self._learned = ours if ours >= max(1, running / 2) else None
