@@ -36,7 +36,7 @@ def command(name, upstream, port, folder):
         route = {"model_name": "m", "litellm_params": {"model": "hosted_vllm/m", "api_base": f"{upstream}/v1"}}
         (folder / "litellm.yaml").write_text(json.dumps({"model_list": [route]}))
         return ["litellm", "--config", folder / "litellm.yaml", "--host", "127.0.0.1", "--port", port]
-    flags = ["--upstream", upstream, "--port", port, *["--shadow"] * (name == "shadow")]
+    flags = ["--upstream", upstream, "--port", port, "--state=none", *["--shadow"] * (name == "shadow")]
     return [sys.executable, "-m", "surefoot", "serve", *flags]
 
 

@@ -113,6 +113,13 @@ class Caller:
     async def get(self, path, **options):
         return await self.send(path, "GET", **options)
 
+    async def shown(self, route="overview", when=bool, **options):
+        """What one of the proxy's own routes gives, once every worker has written what `when` waits for."""
+        async with asyncio.timeout(10):
+            while not when(told := json.loads((await self.get(f"/surefoot/{route}", **options)).data)):
+                await asyncio.sleep(0.03)
+        return told
+
     async def logged(self, event="request", count=1):
         def lines():
             return [line for line in map(json.loads, self.log_file.read_text().splitlines()) if line["event"] == event]

@@ -52,7 +52,7 @@ async def test_it_listens_on_loopback_reloads_drains_and_sums_up(tmp_path, worke
         await proxy.logged("upstream", workers)
         await asyncio.gather(*(proxy.ask() for _ in range(8)))
         await proxy.logged(count=8)
-        assert (await proxy.get("/surefoot/savings")).chunks[0]["models"][0]["steered"]["requests"] == 8
+        await proxy.shown("savings", lambda told: [each["steered"]["requests"] for each in told["models"]] == [8])
         proxy.process.send_signal(signal.SIGHUP)
         await proxy.logged("reloaded", workers)
         upstream.delay = 0.01

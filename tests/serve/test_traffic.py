@@ -10,7 +10,7 @@ from test_operations import LONG
 
 from surefoot.control.ledger import Ledger
 from surefoot.serve.observe import savings
-from surefoot.serve.observe.metrics import Metrics
+from surefoot.serve.observe.metrics import Metrics, savings_in
 from surefoot.serve.observe.request_record import RequestRecord
 from surefoot.serve.observe.usage import Usage
 
@@ -66,7 +66,7 @@ def test_a_measured_saving_is_a_share_of_what_all_traffic_would_have_taken():
     for model, status, kept in [("a", "steered", 50), ("a", "control", 100), ("b", "forwarded", 300)] * 10:
         given = {"status": status, "reason": "off", "model": model, "preset": "default", "generated": True}
         metrics.count(RequestRecord("POST", CHAT, result="ok", tokens=Ledger(0, kept), **given))
-    one, other = savings.summarise(metrics.registry)
+    one, other = savings.summarise(savings_in(metrics.registry))
     assert (one["measured_saving"], one["all_traffic"]["measured_saving"], one["forwarded"]) == (0.5, 0.1, 0)
     assert savings.sentence(other) == "b: no saving on 10 requests, which can't be steered (off: 10)."
 

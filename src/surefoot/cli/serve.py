@@ -10,6 +10,7 @@ from surefoot.cli.shared.options import setting
 from surefoot.errors import SurefootError
 from surefoot.jobs.judge import JudgeSettings
 from surefoot.serve.settings import EXPLORED, Settings
+from surefoot.serve.state.database import NONE
 
 
 def _before_a_files_model(ctx: click.Context, _: click.Parameter, upstream: tuple[str, ...]) -> tuple[str, ...]:
@@ -58,6 +59,12 @@ def _choose_source(ctx: click.Context, given: dict[str, Any]) -> None:
 @setting("audit", "The share of steered replies to finish unsteered too, to compare answers.", default=Settings.audit)
 @options.judge
 @setting(
+    "state",
+    "The SQLite file of savings, audits, guards and controls, or 'none'. By default, one for the port in your home.",
+    metavar="FILE",
+)
+@setting("keep_text", "Keep recent thoughts and changed answers this long, for the page.", default=0.0, metavar="DAYS")
+@setting(
     "learn",
     "Keep learning from the replies, into a pool for each model in this folder. Their text waits there.",
     metavar="DIR",
@@ -72,7 +79,8 @@ def command(ctx: click.Context, /, **given: Any) -> None:
     """Steer the traffic of OpenAI-style and Ollama clients on its way to one or many servers.
 
     A client's key is passed upstream. If SUREFOOT_SERVE_KEY is set, clients must give that one, and upstreams get
-    SUREFOOT_API_KEY. Logs go to standard error as JSON Lines.
+    SUREFOOT_API_KEY. The page at /surefoot/ shows what is saved and whether answers change, and SUREFOOT_ADMIN_KEY
+    opens its controls and text. Logs go to standard error as JSON Lines.
     """
     from surefoot.serve.workers import serve
 
@@ -81,12 +89,16 @@ def command(ctx: click.Context, /, **given: Any) -> None:
     if given["control"] is None:
         given["control"] = EXPLORED if given["learn"] and not given["shadow"] else 0.0
     url, name = given.pop("judge"), given.pop("judge_model")
+    state = given.pop("state")
     settings = Settings(
+        state=state if state and state != NONE else None,
+        usual_state=not state and given["port"] != 0,
         judge=JudgeSettings(url=url, model=name) if url and given["audit"] else None,
         steering=steering,
         models=ctx.meta.get(options.MODELS, {}),
         unnamed_file=ctx.meta.get(options.UNNAMED),
         own_key=os.environ.get("SUREFOOT_SERVE_KEY") or None,
+        admin_key=os.environ.get("SUREFOOT_ADMIN_KEY") or None,
         upstream_key=os.environ.get("SUREFOOT_API_KEY") or None,
         **given,
     )

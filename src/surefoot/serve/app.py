@@ -1,4 +1,4 @@
-"""The proxy in one process: its own routes, the checks on every request, and draining."""
+"""The proxy in one process: its parts, the checks on every request, and draining."""
 
 import asyncio
 import logging
@@ -10,7 +10,6 @@ from time import monotonic
 from typing import Any
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from surefoot.audit.judge import open_referee
 from surefoot.errors import EngineError, SurefootError
@@ -21,16 +20,19 @@ from surefoot.serve.apis import api_of
 from surefoot.serve.auditing.audit_record import AuditRecord
 from surefoot.serve.auditing.auditor import Auditor
 from surefoot.serve.client import Client
+from surefoot.serve.dashboard import figures
+from surefoot.serve.dashboard.routes import OwnRoutes, is_own
 from surefoot.serve.dispatch import Dispatch
 from surefoot.serve.errors import ProxyError
 from surefoot.serve.models import Models
-from surefoot.serve.observe import savings
 from surefoot.serve.observe.log import Log
 from surefoot.serve.observe.metrics import Metrics
 from surefoot.serve.observe.request_record import RequestRecord
 from surefoot.serve.replicas.fleet import Fleet
 from surefoot.serve.replicas.replica import Replica
 from surefoot.serve.settings import Settings
+from surefoot.serve.state.database import shared_file
+from surefoot.serve.state.store import Store
 
 BODY_SECONDS = 60.0
 """The silence that a client is allowed while it sends its request."""
@@ -65,6 +67,9 @@ class Proxy:
     async def __aenter__(self) -> "Proxy":
         judging = self.settings.judge
         judge = await self._cleanup.enter_async_context(open_referee(judging)) if judging else None
+        file = self.settings.state or (self._folder and shared_file(self._folder))
+        self.store = Store(file, self.settings, self.log.event, lambda: self.metrics.dropped.labels("state").inc())
+        self._own = OwnRoutes(self.settings, self.store, self.metrics, self._replicas)
         self.auditor = Auditor(self._note_audit, judge, self.settings.audits_give_way)
         sharing = [await self.admission.share(self._folder)] if self._folder else []
         self.fleet = Fleet(self.settings, self._note_replica)
@@ -112,6 +117,7 @@ class Proxy:
         await self._cleanup.aclose()
         await self._runner.cleanup()
         await self.fleet.close()
+        await asyncio.to_thread(self.store.close)
         await asyncio.to_thread(self.log.close)
 
     def hurry(self) -> None:
@@ -186,13 +192,22 @@ class Proxy:
             self.log.event("upstream_removed", upstream=http.name)
             return
         self.metrics.up.labels(_EMBEDDED if self.settings.model else http.name).set(http.up)
+        self.store.note_models({name: card.name for name, card in replica.cards.items()})
         models = sorted({card.name for card in replica.cards.values()})
         self.log.event("upstream", upstream=http.name, up=http.up, engine=kind and kind.kind, models=models)
         if replica.renamed:
             warning = "An earlier upstream has another model by this name, and gets its requests."
             self.log.event("not_a_replica", upstream=http.name, names=replica.renamed, warning=warning)
 
+    def _replicas(self) -> list[figures.Figures]:
+        shown = (
+            figures.replica(each, self.admission.states, bool(self.settings.model)) for each in self.fleet.replicas
+        )
+        return [each | {"up": each["up"] and not self._engine_gone} for each in shown]
+
     def _note_audit(self, done: AuditRecord) -> None:
+        self.metrics.count_audit(done)
+        self.store.note_audit(done)
         outcome = done.audit and done.audit.outcome
         self.log.event("audit", id=done.record.id, outcome=outcome, dropped=done.dropped, tokens=done.spent)
 
@@ -207,15 +222,18 @@ class Proxy:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         self._spoken.add(id(request.protocol))
+        if is_own(request.path):
+            response = await self._own.answer(request)
+            if response.status in (401, 403):
+                self.log.event("refused", method=request.method, path=request.path[:200], code=response.status)
+            return response
         client = Client(request, self.settings.timeout, closing=self._draining)
-        if request.path in ("/metrics", "/surefoot/savings") and not self._gate.refusal(request.headers):
-            return await self._own_route(request.path)
         task, record = asyncio.current_task(), RequestRecord(request.method, request.path)
         assert task
         self._requests.add(task)
         self.metrics.open.inc()
         client.id = record.id
-        dispatch = Dispatch(self.settings, self.fleet, self.admission, self._models, client, record)
+        dispatch = Dispatch(self.settings, self.fleet, self.admission, self._models, self.store.rules, client, record)
         try:
             await self._answer(dispatch, client, record)
         except ConnectionError:
@@ -287,13 +305,6 @@ class Proxy:
             if not request.content.at_eof():
                 client.response.force_close()
 
-    async def _own_route(self, path: str) -> web.Response:
-        if path == "/metrics":
-            text = await asyncio.to_thread(generate_latest, self.metrics.registry)
-            return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
-        entries = await asyncio.to_thread(savings.summarise, self.metrics.registry)
-        return web.json_response({"models": [entry | {"summary": savings.sentence(entry)} for entry in entries]})
-
     def _close_record(
         self, record: RequestRecord, afterwards: Callable[[asyncio.Lock], Awaitable[None]] | None
     ) -> None:
@@ -306,6 +317,7 @@ class Proxy:
             self.metrics.dropped.labels("estimate").inc()
         self.metrics.count(record)
         self.log.request(record)
+        self.store.note_request(record)
 
     async def _estimate(self, record: RequestRecord, work: Callable[[asyncio.Lock], Awaitable[None]]) -> None:
         try:

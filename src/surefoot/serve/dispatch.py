@@ -1,7 +1,6 @@
 """One request's way through the proxy: it is read, and then steered, shadowed or forwarded."""
 
 import asyncio
-import hashlib
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -14,7 +13,7 @@ from surefoot.engines.ollama import Ollama
 from surefoot.engines.server import Card
 from surefoot.engines.token_ids import RANK
 from surefoot.errors import EngineError, SurefootError
-from surefoot.presets import OFF, Steering, check_choice
+from surefoot.presets import OFF, check_choice
 from surefoot.run.capabilities import Unsteerable
 from surefoot.run.tasks import aside
 from surefoot.serve.admission.chats import names_of
@@ -24,9 +23,11 @@ from surefoot.serve.apis import STEERED
 from surefoot.serve.apis.base import ClientRequest
 from surefoot.serve.auditing.auditor import Job
 from surefoot.serve.bodies import STEERED_BYTES, Received, receive
+from surefoot.serve.choice import Choice, choose
 from surefoot.serve.client import PRESET, Client, passed_on
 from surefoot.serve.errors import ProxyError
 from surefoot.serve.forward import WHOLE_REPLY, forward
+from surefoot.serve.gate import client_of, key_of
 from surefoot.serve.models import Models
 from surefoot.serve.observe.request_record import RequestRecord
 from surefoot.serve.observe.shadow import ShadowReader
@@ -36,6 +37,7 @@ from surefoot.serve.replicas.lists import merged_list
 from surefoot.serve.replicas.replica import Place, Replica, least_loaded
 from surefoot.serve.replicas.stored import keeper, response_id
 from surefoot.serve.settings import Settings
+from surefoot.serve.state.rules import Rules
 from surefoot.serve.steering import SteeredReply
 
 _READ_AT_ONCE = 64 << 10  # bytes; more is read in a thread, which Python code shares with the streams
@@ -48,10 +50,11 @@ class Dispatch:
         fleet: Fleet,
         admission: Admission,
         models: Models,
+        rules: Rules,
         client: Client,
         record: RequestRecord,
     ) -> None:
-        self._settings, self._fleet, self._models = settings, fleet, models
+        self._settings, self._fleet, self._models, self._rules = settings, fleet, models, rules
         self._client, self._record = client, record
         self._admission = admission
         self._seat: Seat | None = None
@@ -59,10 +62,8 @@ class Dispatch:
         self._body: Body = {}
         self._streams = False
         self.audit: Job | None = None
-        key = client.request.headers.get("Authorization", "").partition(" ")[2] or client.request.headers.get(
-            "X-Api-Key"
-        )
-        record.client = hashlib.sha256(key.strip().encode(errors="replace")).hexdigest()[:12] if key else ""
+        given = client.request.headers
+        record.client = client_of(key_of(given) or given.get("Authorization", "").partition(" ")[2])
         self.afterwards: Callable[[asyncio.Lock], Awaitable[None]] | None = None
         """Slow work that completes the record. It computes only while it holds the lock."""
         self._headers = passed_on(client.request.headers, "host", "expect", PRESET.lower())
@@ -128,10 +129,14 @@ class Dispatch:
         self._seat = seat = Seat(self._admission, places, f"{self._record.client} {http.remote}", rank)
         seat.chat = names_of(body, self._record.client)
         self._client.on_stall.append(seat.stand_up)
-        await seat.take(Turn.NEW, self._settings.timeout * (1 if self._streams else WHOLE_REPLY))
+        try:
+            await seat.take(Turn.NEW, self._settings.timeout * (1 if self._streams else WHOLE_REPLY))
+        except ProxyError:
+            self._record.status, self._record.reason = "refused", None
+            raise
         return seat
 
-    async def _screen(self, received: Received, wished: str | None) -> tuple[Place, ClientRequest, Steering] | str:
+    async def _screen(self, received: Received, wished: str | None) -> tuple[Place, ClientRequest, Choice] | str:
         """Where and how it is to be steered, or why it can't be."""
         http, record, body, places = self._client.request, self._record, received.fields, self._places
         if not places and self._settings.shadow and not ((other := self._fallback()).kind or other.gateway):
@@ -141,7 +146,7 @@ class Dispatch:
         replica, card = places[0]
         names = [name for name, known in replica.cards.items() if known.name == card.name]
         names.sort(key=lambda name: name != body.get("model"))
-        if (steering := self._models.steering(names, wished)) is None:
+        if (choice := choose(self._models, self._rules, names, record, wished)) is None:
             return "off"
         if received.large:
             return "size"
@@ -160,24 +165,26 @@ class Dispatch:
         request.upstream.headers = self._plain_headers()
         if replica.kind and (reason := replica.capabilities(card).engine.forwards(request.upstream)):
             return reason
-        record.preset = steering.preset.name
+        record.preset = choice.steering.preset.name
         record.request, record.body = request.asked, request.upstream.body
-        record.files = self._models.files(names) if steering.preset.calibrated else {}
-        return place, request if not replica.kind or replica.kind.has_choices else replace(request, n=1), steering
+        record.files = self._models.files(names) if choice.steering.preset.calibrated else {}
+        return place, request if not replica.kind or replica.kind.has_choices else replace(request, n=1), choice
 
-    async def _steer(self, request: ClientRequest, steering: Steering) -> str | None:
+    async def _steer(self, request: ClientRequest, choice: Choice) -> str | None:
         """Returns why it has to be forwarded after all, if it has. Then the client has had nothing."""
         settings, seat = self._settings, self._seat
         assert seat
         kind = seat.place[0].kind
         seat.places = lambda: [other for other in self._serving() if other[0].kind is kind]
-        reply = SteeredReply(request, steering, self._client, self._record, seat, random.random() < settings.control)
+        reply = SteeredReply(request, choice, self._client, self._record, seat, random.random() < settings.control)
         audited = random.random() < settings.audit
-        reason = await reply.run(keep_text=bool(settings.record or settings.learn), audited=audited)
+        reason = await reply.run(
+            keep_text=bool(settings.record or settings.learn or settings.keep_text), audited=audited
+        )
         self.audit = reply.audit() if audited and not reason else None
         return reason
 
-    async def _shadow(self, data: bytes, place: Place, request: ClientRequest, steering: Steering) -> None:
+    async def _shadow(self, data: bytes, place: Place, request: ClientRequest, choice: Choice) -> None:
         record, reader = self._record, ShadowReader(request, self._client.api)
         record.status, record.reason, record.left_out = "shadow", "shadow" if place[0].kind else "engine", "unread"
         self._headers.popall("Accept-Encoding", None)
@@ -188,7 +195,7 @@ class Dispatch:
                 record.reason = record.left_out = reason
                 return
             async with lock:  # more threads would only take the interpreter from the streams
-                await aside(partial(reader.estimate, steering, record))
+                await aside(partial(reader.estimate, choice.steering, record))
             record.left_out = None
 
         try:

@@ -36,7 +36,7 @@ MOST_CUTS = 32
 _BRIEFLY = 0.005  # for a probe to be in the queue before its leg leaves
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shared:
     """What the choices of one request have in common."""
 

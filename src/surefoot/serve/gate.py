@@ -4,8 +4,9 @@ A browser lets every page send requests to loopback and to the local network. It
 page's own name has been pointed at the proxy's address, and then that name is the request's Host.
 """
 
+import hashlib
 import hmac
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -59,21 +60,40 @@ def _named_origin(given: str) -> _Site | str:
     return ANY if given == ANY else site
 
 
+def key_of(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else headers.get("X-Api-Key", "")
+
+
+def client_of(key: str) -> str:
+    """The id by which a key's client is known."""
+    return hashlib.sha256(key.strip().encode(errors="replace")).hexdigest()[:12] if key.strip() else ""
+
+
+def _has_key(keys: Iterable[str], headers: Mapping[str, str]) -> bool:
+    given = key_of(headers).encode(errors="replace")
+    return any(hmac.compare_digest(given, key.encode()) for key in keys)
+
+
 class Gate:
-    def __init__(self, key: str | None, address: str, hosts: tuple[str, ...], origins: tuple[str, ...]) -> None:
+    def __init__(
+        self, keys: list[str], admin_key: str | None, address: str, hosts: tuple[str, ...], origins: tuple[str, ...]
+    ) -> None:
         """`address` is where the proxy listens. Raises SurefootError for a host or an origin that is not one."""
-        self._key = key
+        self._keys, self._admin_key = keys, admin_key
         self._hosts = {address.lower(), *map(_named_host, hosts)}
         self._origins = set(map(_named_origin, origins))
 
     def refusal(self, headers: Mapping[str, str], needs_key: bool = True) -> ProxyError | None:
-        if self._key and self._has_key(self._key, headers):
+        if _has_key(self._keys, headers):
             return None
-        if self._key and needs_key:
+        if needs_key and self.is_operator(headers):  # or it would be passed upstream
+            return ProxyError(401, "invalid_api_key", "The operator's key is only for the proxy's own routes.")
+        if self._keys and needs_key:
             return ProxyError(401, "invalid_api_key", "The API key is missing or wrong.")
         host = headers.get("Host")
         # With a key set, this is a health check or a preflight, and load balancers send those under any name.
-        if host and not self._key and not self._ours(_site(f"//{host}").host):
+        if host and not self._keys and not self._ours(_site(f"//{host}").host):
             return ProxyError(403, "host_not_allowed", "The request's Host is not one that --allow-host names.")
         if not self._welcome(headers, host or ""):
             return ProxyError(
@@ -81,11 +101,8 @@ class Gate:
             )
         return None
 
-    @staticmethod
-    def _has_key(key: str, headers: Mapping[str, str]) -> bool:
-        scheme, _, token = headers.get("Authorization", "").partition(" ")
-        given = token.strip() if scheme.lower() == "bearer" else headers.get("X-Api-Key", "")
-        return hmac.compare_digest(given.encode(errors="replace"), key.encode())
+    def is_operator(self, headers: Mapping[str, str]) -> bool:
+        return _has_key([self._admin_key], headers) if self._admin_key else False
 
     def _ours(self, host: str) -> bool:
         """Whether no stranger's DNS can be behind the name."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from surefoot.errors import SurefootError
 from surefoot.experience.pool import Pool
-from surefoot.presets import DEFAULT, Steering, every_preset, granted, overrides_of, policy_file, stamped
+from surefoot.presets import DEFAULT, OFF, PRESETS, Steering, every_preset, granted, overrides_of, policy_file, stamped
 from surefoot.serve.settings import Settings
+from surefoot.serve.state.rules import Control
 
 Changes = list[tuple[str | None, str | None]]
 """The models whose files had changed, each with its error if it keeps the old ones."""
@@ -19,6 +20,7 @@ class Models:
         self._given: dict[str | None, dict[str, Any]] = {None: settings.steering}
         for name, own in settings.models.items():
             self._given[name] = settings.steering | overrides_of(own, settings.steering)
+        self._off = {name for name, own in settings.models.items() if own.get("preset") == OFF}
         self._stamps: dict[str | Path | None, object] = {name: _stamp(given) for name, given in self._given.items()}
         self._loaded = {name: every_preset(**given) for name, given in self._given.items()}
         self._lessons = settings.lessons
@@ -27,11 +29,19 @@ class Models:
             if error:
                 raise SurefootError(error)
 
-    def steering(self, names: list[str], wish: str | None) -> Steering | None:
+    def steering(self, names: list[str], wish: str | None, control: Control | None = None) -> Steering | None:
         """For a model that goes by `names`. None if the request or the operator has turned steering off."""
         name = self._configured(names)
-        loaded, own = self._loaded[name], self._given[name].get("preset") or DEFAULT
-        return granted(*(self._with_learned(loaded.get(preset), names) for preset in (own, wish or own)))
+        loaded = self._loaded[name]
+        own = loaded.get(control.preset if control else self._given[name].get("preset") or DEFAULT)
+        if control and control.max_loss:  # "default" may hold a policy of the operator's own, which has no max_loss
+            own = replace(loaded["balanced"], preset=PRESETS[DEFAULT], max_loss=control.max_loss)
+        wished = loaded.get(wish) if wish else own
+        return self._with_learned(granted(own, wished), names)
+
+    def is_kept_off(self, names: list[str]) -> bool:
+        """By a table of its own in the file."""
+        return self._configured(names) in self._off
 
     def _with_learned(self, steering: Steering | None, names: list[str]) -> Steering | None:
         if self._lessons and steering and steering.preset.calibrated:

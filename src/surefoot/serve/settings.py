@@ -20,12 +20,14 @@ _RANGES = {
     "workers": (1, 256),
     "control": (0, 1),
     "audit": (0, 1),
+    "keep_text": (0, 365),
     "room": (0, 1 << 20),
     "queue": (0, 1 << 20),
     "drain": (0, 86400),
     "window": (256, 1 << 22),
     "slots": (1, 256),
 }
+_SHORTEST_ADMIN_KEY = 16
 EXPLORED = 0.05
 """The share of requests that a proxy which learns leaves unsteered, unless it is told another."""
 
@@ -59,7 +61,15 @@ class Settings:
     audit: float = 0.0
     audits_give_way: bool = True
     """To clients. `surefoot audit` has none."""
+    guard: bool = True
+    """Whether audits may tighten or stop the steering."""
     judge: JudgeSettings | None = None
+    state: str | None = None
+    """The file of sums, guards and controls. Without one, nothing outlasts the proxy."""
+    usual_state: bool = False
+    """Whether `workers.serve` is to choose that file, in the user's own folder."""
+    keep_text: float = 0.0
+    """Days."""
     record: str | None = None
     learn: str | None = None
     timeout: float = 600.0
@@ -67,6 +77,8 @@ class Settings:
     max_body: float = 32.0
     """Megabytes."""
     own_key: str | None = field(default=None, repr=False)
+    """The clients' keys, one on each line."""
+    admin_key: str | None = field(default=None, repr=False)
     upstream_key: str | None = field(default=None, repr=False)
     unnamed_file: str | None = None
     """The file of settings that was found in the folder, for the log."""
@@ -91,9 +103,7 @@ class Settings:
             raise SurefootError("--learn can't tell which checks a policy of your own skips: leave out one of the two.")
         if self.learn and not self.shadow and self.control < 0.001:
             raise SurefootError("--learn needs some skipped checks to run: give --control a share of 0.001 or more.")
-        for name, key in (("SUREFOOT_SERVE_KEY", self.own_key), ("SUREFOOT_API_KEY", self.upstream_key)):
-            if key and not (key.isascii() and key.isprintable() and key == key.strip()):
-                raise SurefootError(f"{name} must be one line of ASCII, with no space around it.")
+        self._check_keys()
         if not (is_loopback(self.host) or self.own_key or self.open):
             raise SurefootError(
                 f"Anyone who can reach {self.host or 'this machine'} could use every route of the upstreams: "
@@ -101,12 +111,34 @@ class Settings:
             )
         self.gate()
 
+    def _check_keys(self) -> None:
+        if self.own_key and not (self.own_keys and all(map(_is_key, self.own_keys))):
+            raise SurefootError("Each key in SUREFOOT_SERVE_KEY must be one line of ASCII, with no space around it.")
+        for name, key in (("SUREFOOT_ADMIN_KEY", self.admin_key), ("SUREFOOT_API_KEY", self.upstream_key)):
+            if key and not _is_key(key):
+                raise SurefootError(f"{name} must be one line of ASCII, with no space around it.")
+        if self.admin_key and len(self.admin_key) < _SHORTEST_ADMIN_KEY:
+            raise SurefootError(f"SUREFOOT_ADMIN_KEY must have {_SHORTEST_ADMIN_KEY} characters or more.")
+        if self.admin_key and self.admin_key in (*self.own_keys, self.upstream_key):
+            raise SurefootError("SUREFOOT_ADMIN_KEY must differ from the clients' keys and from the upstreams'.")
+        if self.keep_text and not self.admin_key:
+            raise SurefootError("Only the operator may read kept text: set SUREFOOT_ADMIN_KEY, or drop --keep-text.")
+
+    @property
+    def own_keys(self) -> list[str]:
+        return [line for line in (self.own_key or "").split("\n") if line]
+
+    @property
+    def mode(self) -> str:
+        """Savings are added up apart for each, since groups of different times can't be set against each other."""
+        return "shadow" if self.shadow else f"control {self.control:g}"
+
     def upstreams(self) -> tuple[str, ...]:
         """With those that the file has now. Blocks."""
         return (*self.upstream, *(read_upstreams(self.upstream_file, self._root) if self.upstream_file else ()))
 
     def gate(self) -> Gate:
-        return Gate(self.own_key, self.host, self.allow_host, self.allow_origin)
+        return Gate(self.own_keys, self.admin_key, self.host, self.allow_host, self.allow_origin)
 
     def template(self) -> ChatTemplate | None:
         return ChatTemplate(self.chat_template) if self.chat_template else None
@@ -133,3 +165,7 @@ class Settings:
         if root.port == self.port and root.hostname in (*_LOOPBACK, self.host):
             raise SurefootError(f"The upstream {root.geturl()} is where the proxy would listen: give another --port.")
         return root.geturl()
+
+
+def _is_key(key: str) -> bool:
+    return key.isascii() and key.isprintable() and key == key.strip()

@@ -8,7 +8,6 @@ from surefoot.control.legs import Written
 from surefoot.control.scope import need_of, why_barred
 from surefoot.engines.base import Body
 from surefoot.errors import EngineError
-from surefoot.presets import Steering
 from surefoot.run.tasks import together
 from surefoot.serve.admission.seats import Seat
 from surefoot.serve.apis.base import ClientRequest, encode
@@ -16,6 +15,7 @@ from surefoot.serve.auditing.answers import Gathered
 from surefoot.serve.auditing.audit_record import AuditRecord
 from surefoot.serve.auditing.auditor import Job
 from surefoot.serve.auditing.finish import Fork, unseeded
+from surefoot.serve.choice import Choice
 from surefoot.serve.client import Client, passed_on
 from surefoot.serve.driver import ProxyDriver, Shared
 from surefoot.serve.needs import is_open, read_ahead
@@ -30,7 +30,7 @@ class SteeredReply:
     def __init__(
         self,
         request: ClientRequest,
-        steering: Steering,
+        choice: Choice,
         client: Client,
         record: RequestRecord,
         seat: Seat,
@@ -39,8 +39,8 @@ class SteeredReply:
         kind = seat.place[0].kind
         assert kind
         client.reply = client.api(request, kind, client.pending)
-        self._shared = Shared(request, steering, client, client.reply, control)
-        self._client, self._record, self._seat = client, record, seat
+        self._shared = Shared(request, choice.steering, client, client.reply, control)
+        self._client, self._record, self._seat, self._choice = client, record, seat, choice
         self._drivers: list[ProxyDriver] = []
 
     async def run(self, keep_text: bool, audited: bool) -> str | None:
@@ -48,7 +48,8 @@ class SteeredReply:
         shared, record, request, drivers = self._shared, self._record, self._shared.request, self._drivers
         # Only a policy that might end the thought needs the prompt, to see what the template has added.
         preset = shared.steering.preset
-        request.upstream.reads_prompt = bool(preset.own) or (preset.calibrated and not why_barred(request.asked))
+        may_end = preset.calibrated or record.model in self._choice.rules.guards  # which may put one in its place
+        request.upstream.reads_prompt = bool(preset.own) or (may_end and not why_barred(request.asked))
         drivers.append(first := ProxyDriver(shared, request.upstream, self._seat))
         try:
             if reason := await first.prepare():
@@ -74,6 +75,9 @@ class SteeredReply:
         prompt = None if upstream.route == "completion" else upstream.prompt.text  # which is all that was read
         record.request = await read_ahead(shared.request.asked, prompt)
         record.kind = need_of(record.request).kind
+        if (steering := self._choice.guarded(record)) is None:
+            return "guard"
+        shared.steering, record.preset = steering, steering.preset.name
         for driver in self._drivers:
             driver.begin(record.request)
         try:

@@ -9,7 +9,8 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -24,9 +25,10 @@ from surefoot.serve.children import Backoff
 from surefoot.serve.models import Models
 from surefoot.serve.observe import savings
 from surefoot.serve.observe.log import check_record, log
-from surefoot.serve.observe.metrics import combined
+from surefoot.serve.observe.metrics import combined, savings_in
 from surefoot.serve.own_engine import OwnEngine
 from surefoot.serve.settings import Settings
+from surefoot.serve.state import database, rules
 from surefoot.text.formats import OWN, Format, use_own
 
 _LOOK_SECONDS = 0.1
@@ -44,14 +46,35 @@ def serve(settings: Settings) -> None:
         check_record(os.path.expanduser(settings.record))  # noqa: PTH111
     _allow_many_connections()
     with bind(settings) as listener, ExitStack() as cleanup:
+        settings = _with_usual_state(settings) if settings.usual_state else settings
+        if settings.state:
+            _check_state(settings.state)
         engine = cleanup.enter_context(OwnEngine(settings).running()) if settings.model else None
         settings = engine.settings if engine else settings
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log("listening", url=f"http://{host}:{listener.getsockname()[1]}", settings=settings.unnamed_file)
+        url = f"http://{host}:{listener.getsockname()[1]}"
+        log("listening", url=url, page=f"{url}/surefoot/", state=settings.state, settings=settings.unnamed_file)
         alone = settings.workers == 1
         entries = asyncio.run(_work(settings, listener, engine)) if alone else _supervise(settings, listener, engine)
         for entry in entries:
             log("savings", summary=savings.sentence(entry), **entry)
+
+
+def _with_usual_state(settings: Settings) -> Settings:
+    """A user with no home to write to can still serve. A file that is there may hold a guard, so it has to be used."""
+    try:
+        if not os.path.lexists(file := database.default_file(settings.port)):
+            database.connect(file).close()
+    except (RuntimeError, SurefootError) as error:
+        log("state_temporary", error=str(error), warning="Sums, guards and controls will not outlast the proxy.")
+        return settings
+    return replace(settings, state=str(file))
+
+
+def _check_state(file: str) -> None:
+    """Makes it if need be, so that workers don't race to."""
+    with closing(database.connect(file)) as db, database.worded_faults(file):
+        rules.read_rules(db)
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -119,7 +142,7 @@ async def _work(
     finally:
         for handled in filter(None, (*_STOPS, _RELOAD, _HURRY)):
             signal.signal(handled, signal.SIG_IGN)
-    return [] if folder else savings.summarise(proxy.metrics.registry)
+    return [] if folder else savings.summarise(savings_in(proxy.metrics.registry))
 
 
 def _worker(
@@ -169,6 +192,7 @@ def _supervise(settings: Settings, listener: socket.socket, engine: OwnEngine | 
     posts, signals, stops = [_Post() for _ in range(settings.workers)], list[int](), 0
     with tempfile.TemporaryDirectory(prefix="surefoot-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        _check_state(settings.state or database.shared_file(folder))
         open_hall(Desk(settings.room, settings.queue), folder)
         for each in (*_STOPS, _RELOAD):
             signal.signal(each, lambda number, _: signals.append(number))
@@ -194,4 +218,4 @@ def _supervise(settings: Settings, listener: socket.socket, engine: OwnEngine | 
                     pause = post.vacate()
                     if not stops:
                         log("worker_died", code=worker.exitcode, restart_in=pause)
-        return savings.summarise(combined(folder))
+        return savings.summarise(savings_in(combined(folder)))

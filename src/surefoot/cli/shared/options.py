@@ -24,7 +24,7 @@ MODELS = "surefoot.models"
 UNNAMED = "surefoot.unnamed"
 """The key in a context's `meta` of the file that was read without being named."""
 _READ = ("pool", "detector", "data")
-_FILES = (*_READ, "record", "learn", "chat_template", "upstream_file")
+_FILES = (*_READ, "record", "learn", "chat_template", "upstream_file", "state")
 # What a file that merely lies in the folder may set. It may have come with a stranger's repository, so none of these
 # chooses a host, a download, code to run, what is paid for, who may connect, or a file to write.
 _HARMLESS = (
@@ -35,7 +35,7 @@ _LISTS = ("upstream", "allow_host", "allow_origin")
 _SETTINGS: dict[str, type] = {
     **dict.fromkeys(("engine", "model", "preset", "policy", "host", "judge", "judge_model", *_LISTS, *_FILES), str),
     **dict.fromkeys(("tau", "max_loss", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
-    "audit": float,
+    **dict.fromkeys(("audit", "keep_text"), float),
     **dict.fromkeys(("room", "queue"), int),
     **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency", "window", "slots"), int),
     **dict.fromkeys(("shadow", "open"), bool),
@@ -181,7 +181,7 @@ def _checked(table: dict[str, Any], allowed: tuple[str, ...], path: Path, where:
         if any("\0" in str(each) for each in values):
             raise SurefootError(f"{where}: {key} holds a NUL character.")
         checked[name] = values if name in _LISTS else values[0]
-        if name in _FILES or _is_read(name, values[0]):
+        if (name in _FILES and (name, value) != ("state", "none")) or _is_read(name, values[0]):
             try:
                 checked[name] = str(path.parent / Path(values[0]).expanduser())
             except RuntimeError as error:

@@ -8,9 +8,11 @@ from msgspec import structs
 
 from surefoot.audit.estimate import Range, estimate
 from surefoot.audit.tally import Tally
+from surefoot.serve.admission.messages import State
 from surefoot.serve.auditing.audit_record import DROPS
 from surefoot.serve.dashboard.reasons import REASONS, UNKNOWN
 from surefoot.serve.observe import savings
+from surefoot.serve.replicas.replica import Replica
 from surefoot.serve.settings import Settings
 from surefoot.serve.state import guards, rules, sums
 
@@ -60,8 +62,23 @@ def steering(db: sqlite3.Connection, operator: bool) -> Figures:
     }
 
 
+def replica(each: Replica, states: dict[str, State], embedded: bool) -> Figures:
+    """`states` are those of every lane that has had a request."""
+    name, kind = each.http.name, each.kind or each.gateway
+    lanes = (state for lane, state in sorted(states.items()) if f"{lane} ".startswith(f"{name} "))
+    return {
+        "name": "The embedded engine" if embedded else name,
+        "up": each.http.up,
+        "engine": kind and kind.kind,
+        "models": sorted({card.name for card in each.cards.values()}),
+        "lanes": [structs.asdict(lane) | {"name": lane.lane.removeprefix(name).strip()} for lane in lanes],
+    }
+
+
 def _figures(tally: Tally) -> Figures:
-    found = {name: each._asdict() if isinstance(each, Range) else each for name, each in asdict(estimate(tally)).items()}
+    found = {
+        name: each._asdict() if isinstance(each, Range) else each for name, each in asdict(estimate(tally)).items()
+    }
     shown = ("answers", "cut", "tokens", "audits", "same", "changed", "incomparable", "dropped", "audit_tokens")
     counts = structs.asdict(tally)
     return {name: counts[name] for name in shown} | {"compared": tally.compared, "found": found}

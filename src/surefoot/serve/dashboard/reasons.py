@@ -29,10 +29,16 @@ REASONS = {
         "Add its markers as a family in the `--config` file, as docs/families.md shows.",
     ),
     "media": ("The request has images or audio.", "Nothing: these can't be resumed."),
-    "logprobs": ("The request asks for log-probabilities.", "Have clients leave out `logprobs` if they don't read them."),
+    "logprobs": (
+        "The request asks for log-probabilities.",
+        "Have clients leave out `logprobs` if they don't read them.",
+    ),
     "grammar": ("The request has a regex or a grammar.", "Use a JSON schema instead, where one will do."),
     "prefill": ("The last message is the assistant's.", "Have clients end with the user's or a tool's message."),
-    "stored": ("The client may want a response or a stream that the engine keeps.", "Have clients send `store: false`."),
+    "stored": (
+        "The client may want a response or a stream that the engine keeps.",
+        "Have clients send `store: false`.",
+    ),
     "tools": (
         "The engine can't keep these tools over a cut.",
         "See which engines and flags can, under Tools and schemas in docs/proxy.md.",

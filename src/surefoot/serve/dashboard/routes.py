@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from surefoot import __version__
 from surefoot.errors import SurefootError
@@ -17,7 +17,6 @@ from surefoot.serve.dashboard import figures
 from surefoot.serve.dashboard.document import document
 from surefoot.serve.errors import ProxyError
 from surefoot.serve.gate import client_of
-from surefoot.serve.models import Models
 from surefoot.serve.observe import savings, standing
 from surefoot.serve.observe.metrics import Metrics
 from surefoot.serve.settings import Settings
@@ -26,6 +25,7 @@ from surefoot.serve.state.store import Store
 
 T = TypeVar("T")
 ROOT = "/surefoot"
+_LIVE = f"{ROOT}/live"
 _LONGEST_BODY = 16 << 10
 _BODY_SECONDS, _SCRAPE_SECONDS = 10.0, 2.0
 _SHOWN_TEXTS = 20
@@ -49,17 +49,16 @@ class _Undo(msgspec.Struct, forbid_unknown_fields=True):
 
 def is_own(path: str) -> bool:
     path = "/" + path.lstrip("/")
-    return path == ROOT or path.startswith(f"{ROOT}/")
+    return path in (ROOT, "/metrics") or path.startswith(f"{ROOT}/")
 
 
 class OwnRoutes:
-    def __init__(
-        self, settings: Settings, store: Store, models: Models, metrics: Metrics, replicas: Callable[[], list[Any]]
-    ) -> None:
-        self._settings, self._store, self._models, self._metrics = settings, store, models, metrics
+    def __init__(self, settings: Settings, store: Store, metrics: Metrics, replicas: Callable[[], list[Any]]) -> None:
+        self._settings, self._store, self._metrics = settings, store, metrics
         self._gate, self._replicas = settings.gate(), replicas
         self._reading = asyncio.Lock()  # so that however many ask for figures, a change waits for only one
         self._routes: dict[str, tuple[str, bool, Callable[[web.Request], Awaitable[Any]]]] = {
+            _LIVE: ("GET", False, self._live),
             "/metrics": ("GET", False, self._scrape),
             f"{ROOT}/savings": ("GET", False, self._savings),
             f"{ROOT}/overview": ("GET", False, self._overview),
@@ -84,8 +83,11 @@ class OwnRoutes:
         return response
 
     async def _route(self, request: web.Request) -> Any:
-        method, operator = "GET" if request.method == "HEAD" else request.method, self._gate.is_operator(request.headers)
-        fault = None if operator else self._gate.refusal(request.headers)
+        method, operator = (
+            "GET" if request.method == "HEAD" else request.method,
+            self._gate.is_operator(request.headers),
+        )
+        fault = None if operator else self._gate.refusal(request.headers, needs_key=request.path != _LIVE)
         if (method, request.path) == ("GET", ROOT):
             return web.Response(status=308, headers={"Location": f".{ROOT}/"})
         if (method, request.path) == ("GET", f"{ROOT}/"):  # a browser can't send a key until it has the form for one
@@ -107,12 +109,15 @@ class OwnRoutes:
         async with self._reading:
             return await self._store.read(work)
 
+    async def _live(self, _: web.Request) -> Any:
+        return {"status": "alive"}
+
     async def _scrape(self, _: web.Request) -> web.Response:
         """The counters are given even while the state can't be read."""
         stored = b""
         with suppress(sqlite3.Error, SurefootError, TimeoutError):
             stored = await asyncio.wait_for(self._read(standing.exposed), _SCRAPE_SECONDS)
-        text = await asyncio.to_thread(self._metrics.exposed)
+        text = await asyncio.to_thread(generate_latest, self._metrics.registry)
         return web.Response(body=text + stored, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _savings(self, _: web.Request) -> Any:
@@ -132,7 +137,7 @@ class OwnRoutes:
         return found | {
             "version": __version__,
             "operator": operator,
-            "settings": told | {"lasting": settings.state_lasts},
+            "settings": told | {"lasting": bool(settings.state)},
             "state": {"fault": self._store.fault},
             "replicas": self._replicas(),
         }
@@ -149,8 +154,6 @@ class OwnRoutes:
         def work(db: sqlite3.Connection) -> rules.Change | None:
             client = None if order.client is None else rules.known_client(db, order.client)
             subject = rules.subject_of(db, order.model, client_of(order.key) if order.key else client, order.kind)
-            if control:
-                self._models.check(control, rules.names_of(db, subject))
             return rules.change(db, subject, control, "route", order.note)
 
         return _told(await self._store.change(work))

@@ -3,15 +3,26 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from surefoot.audit.tally import Tally
+from surefoot.serve.auditing.audit_record import AuditRecord
 from surefoot.serve.observe.request_record import RequestRecord
+from surefoot.serve.observe.savings import Row, sums_of
 
 _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+_OUTCOMES = ("same", "changed", "rescued", "unanswered", "incomparable")
 
 
 def combined(folder: str) -> CollectorRegistry:
     registry = CollectorRegistry()
     MultiProcessCollector(registry, folder)  # type: ignore[no-untyped-call]
     return registry
+
+
+def savings_in(registry: CollectorRegistry) -> list[Row]:
+    """The sums since the proxy started."""
+    samples = (each for family in registry.collect() for each in family.samples)
+    found = ((each.labels, each.value) for each in samples if each.name == "surefoot_savings_total")
+    return [(of["model"], of["preset"], of["group"], of["sum"], value) for of, value in found]
 
 
 class Metrics:
@@ -41,7 +52,7 @@ class Metrics:
         )
         self._queue_waits = seconds("queue", "Spent waiting for a seat.", "model")
         self.reloads = counter("reloads", "Pools, detectors and policy files that were read again.", "result")
-        self.dropped = counter("dropped", "Log lines, records and estimates that could not be made.", "what")
+        self.dropped = counter("dropped", "Log lines, records, estimates and writes that could not be made.", "what")
         self._requests = counter("requests", "Finished requests.", "model", "status", "reason", "result")
         self._duration = seconds("request", "From a request's arrival to its last byte.", "model", "status")
         self._tokens = counter("tokens", "Tokens of complete replies.", "model", "kind")
@@ -50,6 +61,9 @@ class Metrics:
         self._waits = seconds("resume", "From a resume to its first token.", "model")
         self._resumed = counter("resumed_prompt_tokens", "Of resumes whose engine tells.", "model", "cache")
         self._sums = counter("savings", "Sums behind /surefoot/savings.", "model", "preset", "group", "sum")
+        self._audits = counter("audits", "Audits that were made.", "model", "kind", "outcome")
+        self._audits_dropped = counter("audits_dropped", "Audits that were drawn and not made.", "model", "cause")
+        self._audit_tokens = counter("audit_tokens", "Tokens that audits generated.", "model")
 
     def count(self, record: RequestRecord) -> None:
         model = record.model
@@ -76,18 +90,15 @@ class Metrics:
         if tokens:
             for kind in ("prompt", "kept", "injected", "discarded", "probe"):
                 self._tokens.labels(model, kind).inc(getattr(tokens, kind))
-        if why := record.reason if record.status == "forwarded" else record.left_out:
-            if record.generated:
-                sums = {"requests": 1, f"reason:{why}": 1, "uncounted": not tokens}
-                sums |= {"tokens": tokens.total, "estimated": tokens.estimated} if tokens else {}
-                for name, value in sums.items():
-                    self._sums.labels(model, "", "forwarded", name).inc(value)
-        elif tokens:
-            # Grouped by what was drawn, not by what then happened: a request with no cut is in the steered group too.
-            group = "steered" if record.status == "watched" else record.status
-            sums = {"requests": 1, "tokens": tokens.total, "squares": tokens.total**2, "skippable": record.skippable}
-            sums["acted"] = any(status in ("applied", "shadow") for c in record.choices for _, status in c.acts())
-            sums |= {"skippable_upper": record.skippable_upper, "acted_upper": record.acted_upper}
-            sums["unknown_engine"] = record.reason == "engine"
-            for name, value in sums.items():
-                self._sums.labels(model, record.preset, group, name).inc(value)
+        preset, group, sums = sums_of(record)
+        for name, value in sums.items():
+            self._sums.labels(model, preset, group, name).inc(value)
+
+    def count_audit(self, done: AuditRecord) -> None:
+        model = done.record.model
+        self._audit_tokens.labels(model).inc(done.spent)
+        if done.audit:
+            tally = Tally.of_audit(done.audit)
+            self._audits.labels(model, done.record.kind, next(name for name in _OUTCOMES if getattr(tally, name))).inc()
+        else:
+            self._audits_dropped.labels(model, done.dropped or "error").inc()

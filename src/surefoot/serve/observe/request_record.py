@@ -10,6 +10,7 @@ from surefoot.control.ledger import Ledger
 from surefoot.control.legs import Delta
 from surefoot.control.request import Request
 from surefoot.engines.base import Body
+from surefoot.presets import Steering
 
 Status = Literal["steered", "watched", "control", "shadow", "forwarded", "refused"]
 Result = Literal["ok", "error", "left"]
@@ -51,6 +52,10 @@ class RequestRecord:
     model: str = ""
     """As its upstream lists it, so that a client can't make up labels for the metrics."""
     preset: str = ""
+    operators: Steering | None = None
+    """The operator's setting for the model, if the reply had that one, and so is evidence for the guard."""
+    epoch: int = 0
+    """Of its guard, when it was steered."""
     files: dict[str, str | None] = field(default_factory=dict)
     """The pool, detector and policy file that the operator gave for the model. Empty if the preset learns nothing."""
     upstream: str | None = None

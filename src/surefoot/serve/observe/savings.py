@@ -2,33 +2,48 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from prometheus_client import CollectorRegistry
+from surefoot.serve.observe.request_record import RequestRecord
 
 FEWEST = 10
 """Requests in each group before a measured saving is given."""
 _Z = 1.959964
 
 _Sums = dict[str, float]
+Row = tuple[str, str, str, str, float]
+"""A model, a preset, a group, and the name and value of a sum."""
 
 
-def summarise(registry: CollectorRegistry) -> list[dict[str, Any]]:
-    """One entry for each model and preset, over the complete replies since the proxy started.
+def sums_of(record: RequestRecord) -> tuple[str, str, _Sums]:
+    """The preset and the group of a complete reply, and what it adds to their sums. Nothing, if no model made it."""
+    tokens = record.tokens
+    if why := record.reason if record.status == "forwarded" else record.left_out:
+        sums: _Sums = {"requests": 1, f"reason:{why}": 1, "uncounted": not tokens}
+        sums |= {"tokens": tokens.total, "estimated": tokens.estimated} if tokens else {}
+        return "", "forwarded", sums if record.generated else {}
+    if not tokens:
+        return "", "", {}
+    sums = {"requests": 1, "tokens": tokens.total, "squares": tokens.total**2, "skippable": record.skippable}
+    sums["acted"] = any(status in ("applied", "shadow") for choice in record.choices for _, status in choice.acts())
+    sums |= {"skippable_upper": record.skippable_upper, "acted_upper": record.acted_upper}
+    sums["unknown_engine"] = record.reason == "engine"
+    # Grouped by what was drawn, not by what then happened: a request with no cut is in the steered group too.
+    return record.preset, "steered" if record.status == "watched" else record.status, sums
 
-    A model whose requests were all forwarded has one with no preset.
-    """
+
+def summarise(rows: Iterable[Row]) -> list[dict[str, Any]]:
+    """One entry for each model and preset. A model whose requests were all forwarded has one with no preset."""
     sums: dict[tuple[str, str], dict[str, _Sums]] = defaultdict(lambda: defaultdict(lambda: defaultdict(float)))
     forwarded: dict[str, Counter[str]] = defaultdict(Counter)
     traffic = Counter[str]()
-    for sample in (each for family in registry.collect() for each in family.samples):
-        if sample.name == "surefoot_savings_total":
-            labels = sample.labels
-            traffic[labels["sum"]] += int(sample.value)
-            if labels["group"] == "forwarded":
-                forwarded[labels["model"]][labels["sum"]] += int(sample.value)
-            else:
-                sums[labels["model"], labels["preset"]][labels["group"]][labels["sum"]] += sample.value
+    for model, preset, group, name, value in rows:
+        traffic[name] += int(value)
+        if group == "forwarded":
+            forwarded[model][name] += int(value)
+        else:
+            sums[model, preset][group][name] += value
     steerable = {model for model, _ in sums}
     keys = [*sums, *((model, "") for model in forwarded.keys() - steerable if model)] or [("", "")] * bool(forwarded)
     entries = [

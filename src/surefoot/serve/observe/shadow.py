@@ -10,6 +10,7 @@ from surefoot.control.events import Decision, TrialAnswer
 from surefoot.control.ledger import Ledger, guess
 from surefoot.control.legs import Delta
 from surefoot.control.probes import Probe
+from surefoot.control.scope import need_of
 from surefoot.control.transcript import MAX_OUTPUT
 from surefoot.engines.stream import COMMENT, DeltaReader
 from surefoot.errors import EngineError, broken
@@ -122,6 +123,7 @@ class ShadowReader:
                 upper += _dropped(choice, hopeful)
             length += len(choice.thinking) + len(choice.answer) + heard.calls
             record.choices.append(choice)
+        record.kind = need_of(self._request.asked).kind
         counted, tokens = self._figures.counted, self._tokens
         if self._whole and not counted:
             tokens = sum(guess(choice.thinking + choice.answer) for choice in record.choices)

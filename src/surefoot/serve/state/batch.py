@@ -18,11 +18,11 @@ _MOST_AUDITS, _MOST_CLIENTS, _MOST_TEXTS = 10_000, 200, 8  # however long the st
 
 
 class Batch:
-    def __init__(self, mode: str, keep_seconds: float) -> None:
-        self._mode, self._keep_seconds = mode, keep_seconds
+    def __init__(self, mode: str, keep_seconds: float, guarded: bool) -> None:
+        self._mode, self._keep_seconds, self._guarded = mode, keep_seconds, guarded
         self._tallies: dict[tuple[int, str, str], Tally] = defaultdict(Tally)
         self._counts: Counter[tuple[Any, ...]] = Counter()
-        self._savings: Counter[tuple[Any, ...]] = Counter()
+        self._savings: dict[tuple[Any, ...], float] = defaultdict(float)
         self._watched: dict[guards.Watched, Tally] = defaultdict(Tally)
         self._audits: deque[tuple[guards.Watched, Audit, Steering]] = deque(maxlen=_MOST_AUDITS)
         self._clients: Counter[str] = Counter()
@@ -53,7 +53,7 @@ class Batch:
             self._counts[hour, model, "reason", record.left_out or record.reason or record.status] += 1
         if not record.tokens:
             self._counts[hour, model, "unfinished", "uncounted"] += 1
-        if group == "steered" and (watched := _watched(record)):
+        if self._guarded and group == "steered" and (watched := _watched(record)):
             self._watched[watched] += tally
         if record.client and (record.client in self._clients or len(self._clients) < _MOST_CLIENTS):
             self._clients[record.client] += 1
@@ -68,7 +68,7 @@ class Batch:
         if not audit:
             self._counts[hour, record.model, "dropped", done.dropped or "error"] += 1
             return
-        if record.operators and (watched := _watched(record)):
+        if self._guarded and record.operators and (watched := _watched(record)):
             self._audits.append((watched, audit, record.operators))
         if self._keep_seconds and audit.outcome == "changed":
             self._texts["changes"].append((at, texts.change_of(done)))

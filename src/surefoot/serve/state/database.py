@@ -42,6 +42,11 @@ def default_file(port: int) -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "surefoot" / f"proxy-{port}.db"
 
 
+def shared_file(folder: str) -> str:
+    """For several workers that have been given none, in the folder that ends with them."""
+    return str(Path(folder) / "state.sqlite")
+
+
 def connect(file: str | Path | None) -> sqlite3.Connection:
     """Makes the file if need be. With none, the state is in memory."""
     with ExitStack() as undo:
@@ -61,6 +66,14 @@ def connect(file: str | Path | None) -> sqlite3.Connection:
             raise SurefootError(f"Can't keep the state in {file}: {why}. Give --state a file, or {NONE}.") from error
         undo.pop_all()
     return db
+
+
+@contextmanager
+def worded_faults(file: object) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError, SurefootError) as error:
+        raise SurefootError(f"Can't use the state in {file}: {str(error).rstrip('.')}.") from error
 
 
 @contextmanager

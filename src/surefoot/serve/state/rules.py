@@ -75,17 +75,14 @@ class Rules:
     guards: dict[str, dict[str, Guard]] = field(default_factory=dict)
     """By model and kind, those that have ever stepped."""
 
-    def control(self, model: str, client: str) -> tuple[Scope, Control] | None:
+    def control(self, model: str, client: str = "") -> Control | None:
         """Off wins, wherever it is set. Otherwise the narrowest does."""
         subjects = (Subject("client", client), Subject("model", model), Subject()) if self.controls else ()
-        found = [(each.scope, self.controls[each]) for each in subjects if each in self.controls]
-        return min(found, key=lambda each: each[1].preset != OFF, default=None)
+        found = [self.controls[each] for each in subjects if each in self.controls]
+        return min(found, key=lambda each: each.preset != OFF, default=None)
 
     def guard(self, model: str, kind: str) -> Guard:
         return self.guards.get(model, {}).get(kind, _UNMOVED)
-
-    def has_stepped(self, model: str) -> bool:
-        return any(map(holds, self.guards.get(model, {}).values()))
 
 
 _UNMOVED = Guard()
@@ -130,13 +127,6 @@ def subject_of(db: sqlite3.Connection, model: str | None, client: str | None, ki
         listed = ", ".join(sorted(set(known.values()))[:20]) or "none yet"
         raise SurefootError(f"No upstream has listed that model. They have listed: {listed}.")
     return Subject("model", known[model]) if kind is None else Subject("guard", known[model], kind)
-
-
-def names_of(db: sqlite3.Connection, subject: Subject) -> list[str] | None:
-    """Those that its model answers to, if it is of one model."""
-    if subject.scope not in ("model", "guard"):
-        return None
-    return [subject.name, *(name for (name,) in db.execute("SELECT name FROM models WHERE listed = ?", subject[1:2]))]
 
 
 def known_client(db: sqlite3.Connection, client: str) -> str:

@@ -6,17 +6,17 @@ import sqlite3
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from time import monotonic, time
 from typing import Any, TypeVar
 
-from surefoot.errors import SurefootError
 from surefoot.serve.auditing.audit_record import AuditRecord
 from surefoot.serve.observe.request_record import RequestRecord
+from surefoot.serve.settings import Settings
 from surefoot.serve.state import rules, sums, texts
 from surefoot.serve.state.batch import Batch
-from surefoot.serve.state.database import PATIENCE, connect, transaction
+from surefoot.serve.state.database import PATIENCE, connect, transaction, worded_faults
 
 T = TypeVar("T")
 SECONDS = 0.25
@@ -27,21 +27,20 @@ _Job = tuple[Callable[[], Any], Future[Any]]
 
 class Store:
     def __init__(
-        self, file: str | None, mode: str, keep_days: float, event: Callable[..., None], on_fault: Callable[[], None]
+        self, file: str | None, settings: Settings, event: Callable[..., None], on_fault: Callable[[], None]
     ) -> None:
         """Raises SurefootError for a file that can't be used. `event` and `on_fault` are called from its thread."""
-        self._event, self._on_fault, self._mode = event, on_fault, mode
-        self.keep_seconds = keep_days * sums.DAY
+        self._event, self._on_fault, self._settings = event, on_fault, settings
+        self.keep_seconds = settings.keep_text * sums.DAY
         self._db = connect(file)
-        try:
+        with ExitStack() as undo, worded_faults(file):
+            undo.callback(self._db.close)
             self.rules = rules.read_rules(self._db)
             """Replaced whole, so requests read it with no lock."""
-            for each in [Path(f"{Path(file).expanduser()}{end}") for end in ("", "-wal")] if file and keep_days else ():
+            for end in ("", "-wal") if file and settings.keep_text else ():
                 with suppress(FileNotFoundError):
-                    each.chmod(0o600)
-        except (sqlite3.Error, OSError, SurefootError) as error:
-            self._db.close()
-            raise SurefootError(f"Can't use the state in {file}: {str(error).rstrip('.')}.") from error
+                    Path(f"{file}{end}").expanduser().chmod(0o600)
+            undo.pop_all()
         self._wait_for_locks(SECONDS)
         self.fault = ""
         """Why the last write failed, if it did."""
@@ -97,7 +96,7 @@ class Store:
         return await asyncio.wait_for(asyncio.wrap_future(done), 2 * PATIENCE)
 
     def _fresh(self) -> Batch:
-        return Batch(self._mode, self.keep_seconds)
+        return Batch(self._settings.mode, self.keep_seconds, self._settings.guard)
 
     def _wait_for_locks(self, seconds: float) -> None:
         self._db.execute(f"PRAGMA busy_timeout = {int(1000 * seconds)}")
@@ -133,14 +132,18 @@ class Store:
         self.fault = fault
 
     def _write(self) -> None:
-        """A batch that fails is kept for the next time, and the one after it goes on growing."""
+        """A batch that meets a lock or a full disk is kept for the next time, and the one after it goes on growing."""
         for _ in range(2):
             if not self._unwritten:
                 with self._adding:
                     self._unwritten, self._batch = self._batch, self._unwritten
             if self._unwritten:
-                self._unwritten.write(self._db)
-                self._unwritten = self._fresh()
+                batch, self._unwritten = self._unwritten, self._fresh()
+                try:
+                    batch.write(self._db)
+                except sqlite3.OperationalError:
+                    self._unwritten = batch
+                    raise
 
     def _follow(self) -> None:
         if rules.last_change(self._db) != self.rules.change:
