@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from surefoot.control.controller import BaseController, Parts
 from surefoot.control.policies import Suppress
 from surefoot.control.policy import Policy
 from surefoot.control.request import Messages, Request
+from surefoot.control.scope import Kind
 from surefoot.detect.detector import StackedDetector
 from surefoot.errors import SurefootError
 from surefoot.experience.estimators import Regression, Vote
 from surefoot.experience.pool import Pool, experience_of
 from surefoot.policy_loader import PolicyName, load_policy, names_a_policy
+from surefoot.settle.doubts import Doubt
 from surefoot.settle.ending import EndWhenSettled
 from surefoot.settle.fit import SUFFIX, Fit
 from surefoot.text.formats import formats_after, left_open
@@ -82,6 +84,7 @@ class Steering:
     detector: StackedDetector
     max_loss: float
     fit: Fit
+    doubts: Mapping[Kind, Doubt] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(
@@ -154,7 +157,7 @@ class Steering:
             return preset.own()
         if preset.signal is not None:
             return Suppress(self.tau or 0.0, preset.signal, preset.cooldown)
-        return EndWhenSettled(self.fit, self.max_loss, self.tau, preset.most_probes)
+        return EndWhenSettled(self.fit, self.max_loss, self.tau, preset.most_probes, self.doubts)
 
     def parts(self, request: Request) -> Parts:
         return Parts(self.detector, self.preset.estimator(self.pool), self.policy(), request)

@@ -219,9 +219,11 @@ def test_units_wait_until_their_pool_beats_the_present_one(telling, tmp_path, mo
     monkeypatch.setattr(online, "units_in", lambda reply, _: [replace(reply.fields["unit"], labeller=SERVED)])
     replies = [Row("", 0, {"files": files, "unit": unit}) for unit in worded(120, 1, telling)]
     few, more = (online.learn(lessons, "toy", each) for each in (replies[:20], replies[20:22]))
-    assert not lessons.pools() and "it takes 30" in few["why"] and (more["untried"], "why" in more) == (22, False)
+    assert (
+        not lessons.learned(".pool") and "it takes 30" in few["why"] and (more["untried"], "why" in more) == (22, False)
+    )
     assert online.learn(lessons, "toy", replies)["used"] == telling
-    assert [len(Pool.load(each)) for each in lessons.pools()] == [220] * telling
+    assert [len(Pool.load(each)) for each in lessons.learned(".pool")] == [220] * telling
     assert lessons.untried("toy").exists() != telling
 
 

@@ -70,8 +70,6 @@ def _keep_learning(lessons: LearnFolder, families: list[Format]) -> None:
 
 def learn_round(lessons: LearnFolder) -> None:
     """A reply is removed only once its units are stored, so those of a model that fails wait for the next round."""
-    from surefoot.learn.online import learn
-
     with _logging_failure(None):
         if lessons.take():
             time.sleep(_SETTLE_SECONDS)
@@ -85,12 +83,21 @@ def learn_round(lessons: LearnFolder) -> None:
                     replies[fields["model"]].append((batch, Row(f"{batch}, line {number}", number, fields)))
         for model, own in replies.items():
             with _logging_failure(model):
-                fields = learn(lessons, model, [row for _, row in own])
-                log("learned", model=model, **fields, pool=str(lessons.pool(model)))
+                _learn(lessons, model, [row for _, row in own])
                 for batch, row in own:
                     done[batch].add(row.number)
         for batch, numbers in done.items():
             drop(batch, numbers)
+
+
+def _learn(lessons: LearnFolder, model: str, rows: list[Row]) -> None:
+    from surefoot.learn.online import learn
+    from surefoot.learn.policy.doubting import learn_doubts
+
+    if endings := [row.fields["ending"] for row in rows if "ending" in row.fields]:
+        log("learned_from_audits", model=model, **learn_doubts(lessons.doubts(model), endings))
+    if replies := [row for row in rows if "ending" not in row.fields]:
+        log("learned", model=model, **learn(lessons, model, replies), pool=str(lessons.pool(model)))
 
 
 @contextmanager

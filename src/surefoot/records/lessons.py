@@ -1,4 +1,4 @@
-"""The folder of `serve --learn`: the replies that wait to be labelled, and a pool for each model.
+"""The folder of `serve --learn`: the replies that wait to be labelled, and a pool and doubts for each model.
 
 The user may keep other files there, under any name that doesn't look like one of these.
 """
@@ -52,8 +52,12 @@ class LearnFolder:
         """The units that have been learned, and have yet to make its pool better."""
         return self.pool(model).with_suffix(".units")
 
-    def pools(self) -> list[Path]:
-        return sorted(self.path.glob(f"*-{'[0-9a-f]' * 8}.pool"))
+    def doubts(self, model: str) -> Path:
+        return self.pool(model).with_suffix(".doubts")
+
+    def learned(self, suffix: str) -> list[Path]:
+        """Of every model."""
+        return sorted(self.path.glob(f"*-{'[0-9a-f]' * 8}{suffix}"))
 
 
 def starts_record(line: bytes) -> bool:

@@ -208,8 +208,7 @@ class Proxy:
     def _note_audit(self, done: AuditRecord) -> None:
         self.metrics.count_audit(done)
         self.store.note_audit(done)
-        outcome = done.audit and done.audit.outcome
-        self.log.event("audit", id=done.record.id, outcome=outcome, dropped=done.dropped, tokens=done.spent)
+        self.log.audit(done)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._spoken.add(id(request.protocol))

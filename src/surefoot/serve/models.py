@@ -9,6 +9,7 @@ from surefoot.experience.pool import Pool
 from surefoot.presets import DEFAULT, OFF, PRESETS, Steering, every_preset, granted, overrides_of, policy_file, stamped
 from surefoot.serve.settings import Settings
 from surefoot.serve.state.rules import Control
+from surefoot.settle.doubts import Doubts
 
 Changes = list[tuple[str | None, str | None]]
 """The models whose files had changed, each with its error if it keeps the old ones."""
@@ -24,7 +25,7 @@ class Models:
         self._stamps: dict[str | Path | None, object] = {name: _stamp(given) for name, given in self._given.items()}
         self._loaded = {name: every_preset(**given) for name, given in self._given.items()}
         self._lessons = settings.lessons
-        self._learned: dict[Path, Pool] = {}
+        self._learned: dict[Path, dict[str, Any]] = {}  # what each file replaces in a Steering
         for _, error in self._reload_learned(everything=True):
             if error:
                 raise SurefootError(error)
@@ -44,9 +45,10 @@ class Models:
         return self._configured(names) in self._off
 
     def _with_learned(self, steering: Steering | None, names: list[str]) -> Steering | None:
-        if self._lessons and steering and steering.preset.calibrated:
-            for file in self._learned.keys() & map(self._lessons.pool, names):
-                return replace(steering, pool=self._learned[file])
+        if self._learned and self._lessons and steering and steering.preset.calibrated:
+            learned = self._learned
+            for file in [path(name) for name in reversed(names) for path in (self._lessons.pool, self._lessons.doubts)]:
+                steering = replace(steering, **learned[file]) if file in learned else steering
         return steering
 
     def files(self, names: list[str]) -> dict[str, str | None]:
@@ -71,12 +73,12 @@ class Models:
 
     def _reload_learned(self, everything: bool) -> Changes:
         changed: Changes = []
-        files = self._lessons.pools() if self._lessons else []
-        learned = {file: pool for file, pool in self._learned.items() if file in files}
+        files = [*self._lessons.learned(".pool"), *self._lessons.learned(".doubts")] if self._lessons else []
+        learned = {file: part for file, part in self._learned.items() if file in files}
         for file in files:
             if self._is_new(file, stamped(file)) or everything:
                 try:
-                    learned[file] = Steering.of(pool=Pool.load(file)).ready().pool
+                    learned[file] = _load_learned(file)
                     changed.append((file.stem, None))
                 except SurefootError as error:
                     changed.append((file.stem, str(error)))
@@ -86,6 +88,12 @@ class Models:
     def _is_new(self, key: str | Path | None, stamp: object) -> bool:
         old, self._stamps[key] = self._stamps.get(key), stamp
         return stamp != old
+
+
+def _load_learned(file: Path) -> dict[str, Any]:
+    if file.suffix == ".doubts":
+        return {"doubts": Doubts.load(file).held}
+    return {"pool": Steering.of(pool=Pool.load(file)).ready().pool}
 
 
 def _stamp(given: dict[str, Any]) -> list[object]:

@@ -20,6 +20,7 @@ from surefoot.serve.client import Client, passed_on
 from surefoot.serve.driver import ProxyDriver, Shared
 from surefoot.serve.needs import is_open, read_ahead
 from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
+from surefoot.settle.ending import EndWhenSettled
 from surefoot.text.formats import left_open
 from surefoot.text.splitter import split_output
 
@@ -117,8 +118,9 @@ class SteeredReply:
             start = written.whole.find(thinking[:100]) - len(written.opening)
             decisions = [(decision, transcript.statuses.get(id(decision))) for decision in transcript.decisions]
             injected = [cut.text for cut in generation.cuts]
+            grounds = driver.policy.grounds if isinstance(driver.policy, EndWhenSettled) else None
             record.choices.append(
-                ChoiceRecord(thinking, answer.lstrip(), generation.finish, decisions, injected, start)
+                ChoiceRecord(thinking, answer.lstrip(), generation.finish, decisions, injected, start, grounds)
             )
             record.waits += driver.waits
             record.resumed += generation.resumed

@@ -1,6 +1,7 @@
 """End a thought once it has settled what was asked. docs/method.md gives the reasons."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from surefoot.control.protocols import Estimate
 from surefoot.control.request import Request
 from surefoot.control.scope import Kind, Need, need_of
 from surefoot.settle import features
+from surefoot.settle.doubts import Doubt, grounds
 from surefoot.settle.fit import MOST_STAKE, Fit, Rule, score
 from surefoot.settle.watch import Watch
 
@@ -57,6 +59,9 @@ class EndWhenSettled(Observe):
     tau: float | None = None
     """If set, it ends only at a recheck that the pool puts above this."""
     probes_left: float = math.inf
+    doubts: Mapping[Kind, Doubt] = field(default_factory=dict)
+    grounds: NDArray[Any] | None = field(default=None, init=False)
+    """Of its latest ending, unless that was of a loop."""
     _watch: Watch | None = field(default=None, init=False)
     _trials: features.Trials = field(default_factory=features.Trials, init=False)
     _judged: int = field(default=-1, init=False)
@@ -93,12 +98,13 @@ class EndWhenSettled(Observe):
         if end < self._rest_until:
             return Keep("an ending has only just been passed over") if estimate else None
         if step.looping:
+            self.grounds = None
             return self._end(thought, "the thought is repeating itself word for word", NO_PROGRESS)
         if step.held or not rules:
             return Keep(step.held or "the policy was not fitted to such requests", "abstain") if estimate else None
         if self.tau is not None and (not estimate or estimate.doubt or (estimate.p_unnecessary or 0) <= self.tau):
             return Keep(f"the pool does not put this check above τ = {self.tau:g}") if estimate else None
-        described = features.describe(cues, self._memory, step.seen.facts)
+        self._described = described = features.describe(cues, self._memory, step.seen.facts)
         risk = _Risk(logit := rules.text.head.logit(described), described, rules.text, self._cutoffs[0])
         if not (rules.probed and step.answerable and self.probes_left > 0 and self._cutoffs[1] > -math.inf):
             return self._by_text(thought, risk, bool(estimate))
@@ -139,11 +145,15 @@ class EndWhenSettled(Observe):
         if score(need.kind, risk.logit + need.caution - MOST_STAKE, at) >= risk.cutoff:
             return None  # as for most sentences, whatever the stake
         weighed = risk.rule.weighed(risk.logit, risk.inputs) + need.caution
+        if score(need.kind, weighed, at) >= risk.cutoff:
+            return None
+        own = grounds(self._described, risk.logit, risk.inputs is not self._described)
+        if need.kind in self.doubts and self.doubts[need.kind].holds(own):
+            return None
+        self.grounds = own
         if weighed < risk.cutoff:
             return self._end(thought, f"{lead}{risk}")
-        if score(need.kind, weighed, at) < risk.cutoff:
-            return self._end(thought, f"the thought has run long, and {lead}{risk}", NO_PROGRESS)
-        return None
+        return self._end(thought, f"the thought has run long, and {lead}{risk}", NO_PROGRESS)
 
     def _end(self, thought: Thought, reason: str, text: str | None = None) -> End:
         sentence = thought.sentence

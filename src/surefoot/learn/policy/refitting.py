@@ -34,7 +34,7 @@ def refit(head: Head, taught: Sequence[Chances], asked: Sequence[Chances]) -> tu
 
     def without(fold: int, ridge: float) -> NDArray[Any]:
         kept = folds != fold
-        return _near(start, matrix[kept], lost[kept], weights[kept], np.append(np.full(len(head.outer), ridge), 1))
+        return near(start, matrix[kept], lost[kept], weights[kept], np.append(np.full(len(head.outer), ridge), 1))
 
     def as_head(point: NDArray[Any]) -> Head:
         return replace(head, outer=point[:-1], bias=float(point[-1]))
@@ -53,7 +53,7 @@ def _log_loss(logits: NDArray[Any], lost: NDArray[Any], weights: NDArray[Any]) -
     return float(weights @ (np.logaddexp(0, logits) - lost * logits))
 
 
-def _near(
+def near(
     start: NDArray[Any], matrix: NDArray[Any], lost: NDArray[Any], weights: NDArray[Any], ridge: NDArray[Any]
 ) -> NDArray[Any]:
     """Minimise the log loss plus `ridge` · (point − start)² / 2, by Newton's method, which suits so few columns."""

@@ -11,11 +11,13 @@ from functools import partial
 from logging.handlers import QueueListener
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from surefoot.errors import SurefootError
 from surefoot.records import served
 from surefoot.records.lessons import MOST_WAITING, starts_record
 from surefoot.records.rows import MAX_LINE
+from surefoot.serve.auditing.audit_record import AuditRecord
 from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
 from surefoot.serve.settings import Settings
 
@@ -144,6 +146,17 @@ class Log:
             if self._lessons and record.files and _may_teach(record, choice):
                 more = {"answer": "", "files": record.files, "unsteered_share": self._unsteered_share}
                 self._lessons.add(_line(_row(record, index) | more))
+
+    def audit(self, done: AuditRecord) -> None:
+        record, audit = done.record, done.audit
+        self.event("audit", id=record.id, outcome=audit and audit.outcome, dropped=done.dropped, tokens=done.spent)
+        grounds = record.choices[done.choice].grounds
+        if self._lessons and record.operators and audit and audit.excess is not None and grounds is not None:
+            ending = {"kind": record.kind, "grounds": grounds.round(4).tolist(), "excess": float(audit.excess)}
+            ending["problems"] = crc32(repr(record.request.turns).encode(errors="replace"))
+            ending["ids"] = int(record.id[:15], 16)
+            marks = {"format": served.FORMAT, "version": served.VERSION, "model": record.model, "files": record.files}
+            self._lessons.add(_line(marks | {"ending": ending}))
 
     def close(self) -> None:
         for writer in filter(None, (self._record, self._lessons, self._log)):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Literal
 
+from numpy.typing import NDArray
+
 from surefoot.control.events import Decision
 from surefoot.control.ledger import Ledger
 from surefoot.control.legs import Delta
@@ -26,6 +28,8 @@ class ChoiceRecord:
     injected: list[str] = field(default_factory=list)
     start: int = 0
     """Of the thinking, among the offsets of the decisions."""
+    grounds: NDArray[Any] | None = None
+    """What the fitted policy's ending went by."""
 
     def acts(self) -> list[tuple[str, str]]:
         return [(decision.action, status) for decision, status in self.decisions if status]
