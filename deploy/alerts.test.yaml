@@ -95,31 +95,31 @@ tests:
               summary: A tenth of the requests for slow wait over 30 seconds for an engine.
               description: Add a replica, or raise --room if the engines have room to spare.
 
-  - name: a guard that is off until it is reset, and one that has tightened for 6 hours
+  - name: a guard that is off until it is reset, and one that has tightened for an hour
     interval: 5m
     input_series:
-      - {series: 'surefoot_guard_state{job="surefoot", instance="a", model="m", kind="math"}', values: 0 0 1x100}
-      - {series: 'surefoot_guard_steps_total{job="surefoot", instance="a", model="m", kind="math"}', values: 0 0 1x100}
-      - {series: 'surefoot_guard_state{job="surefoot", instance="b", model="m", kind="math"}', values: 0 0 2x90 0x9}
-      - {series: 'surefoot_guard_steps_total{job="surefoot", instance="b", model="m", kind="math"}', values: 0 0 1x100}
-      - {series: 'surefoot_guard_state{job="surefoot", instance="reset", model="m", kind="math"}', values: 0 0 1 0x99}
-      - {series: 'surefoot_guard_steps_total{job="surefoot", instance="reset", model="m", kind="math"}', values: 0 0 1x100}
+      - {series: 'surefoot_guard_state{job="surefoot", instance="a", model="m", kind="maths"}', values: 0 0 1x20}
+      - {series: 'surefoot_guard_steps_total{job="surefoot", instance="a", model="m", kind="maths"}', values: 0 0 1x20}
+      - {series: 'surefoot_guard_state{job="surefoot", instance="b", model="m", kind="maths"}', values: 0 0 2x14 0x5}
+      - {series: 'surefoot_guard_steps_total{job="surefoot", instance="b", model="m", kind="maths"}', values: 0 0 1x20}
+      - {series: 'surefoot_guard_state{job="surefoot", instance="reset", model="m", kind="maths"}', values: 0 0 1 0x19}
+      - {series: 'surefoot_guard_steps_total{job="surefoot", instance="reset", model="m", kind="maths"}', values: 0 0 1x20}
     alert_rule_test:
       - {eval_time: 6m, alertname: SurefootGuardStepped}
       - eval_time: 20m
         alertname: SurefootGuardStepped
         exp_alerts:
-          - exp_labels: {severity: warning, job: surefoot, instance: a, model: m, kind: math}
+          - exp_labels: {severity: warning, job: surefoot, instance: a, model: m, kind: maths}
             exp_annotations:
-              summary: Too many answers changed, so a has tightened steering m, math.
+              summary: Too many answers changed, so a has tightened steering m, maths.
               description: &guard See the proxy's page. Set any other proxies likewise, or fit a policy and reset the guard.
           - &stopped
-            exp_labels: {severity: warning, job: surefoot, instance: b, model: m, kind: math}
+            exp_labels: {severity: warning, job: surefoot, instance: b, model: m, kind: maths}
             exp_annotations:
-              summary: Too many answers changed, so b has stopped steering m, math.
+              summary: Too many answers changed, so b has stopped steering m, maths.
               description: *guard
-      - {eval_time: 7h, alertname: SurefootGuardStepped, exp_alerts: [*stopped]}
-      - {eval_time: 8h, alertname: SurefootGuardStepped}
+      - {eval_time: 75m, alertname: SurefootGuardStepped, exp_alerts: [*stopped]}
+      - {eval_time: 90m, alertname: SurefootGuardStepped}
 
   - name: most audits dropped, or all, but not a third, or a handful
     interval: 1m

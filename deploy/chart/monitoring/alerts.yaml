@@ -55,13 +55,13 @@ groups:
           summary: A tenth of the requests for {{ $labels.model }} wait over 30 seconds for an engine.
           description: Add a replica, or raise --room if the engines have room to spare.
 
-      # A step holds until it is undone. Tightening needs only a look, so it is told of for 6 hours.
+      # A step holds until it is undone. Tightening needs only a look, so it is told of for an hour.
       - alert: SurefootGuardStepped
         expr: |
           max by (job, instance, model, kind) (
             surefoot_guard_state{job=~".*surefoot.*"} == 2
             or surefoot_guard_state{job=~".*surefoot.*"} == 1
-              and increase(surefoot_guard_steps_total{job=~".*surefoot.*"}[6h]) > 0
+              and increase(surefoot_guard_steps_total{job=~".*surefoot.*"}[1h]) > 0
           )
         labels: {severity: warning}
         annotations:
