@@ -13,7 +13,6 @@ from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
-import kubernetes_validate
 import pytest
 import yaml
 from harness import Caller, serving, session, until
@@ -65,7 +64,8 @@ def template(values, release="a"):
 
 def rendered(values):
     """By kind and what follows the release's name."""
-    assert (done := template(values)).returncode == 0, done.stderr
+    done = template(values)
+    assert done.returncode == 0, done.stderr
     found = filter(None, yaml.safe_load_all(done.stdout))
     return {each["kind"] + each["metadata"]["name"].removeprefix("a-surefoot"): each for each in found}
 
@@ -96,10 +96,11 @@ def laid_out(values, folder):
 def test_the_chart_is_valid(values):
     linted = run("helm", "lint", "--strict", CHART, "--values=-", given=json.dumps(values))
     assert linted.returncode == 0, linted.stdout
+    schemas = pytest.importorskip("kubernetes_validate")
     own = [each for each in rendered(values).values() if not each["apiVersion"].startswith("monitoring.")]
     assert len(own) == (6 if values is MOST else 4)
     for each in own:
-        kubernetes_validate.validate(each, "1.25", strict=True)
+        schemas.validate(each, "1.25", strict=True)
 
 
 @helm
@@ -116,6 +117,11 @@ def test_the_chart_is_valid(values):
 def test_bad_values_are_refused_by_name(change, words):
     done = template(LEAST | change)
     assert done.returncode and [word for word in words if word not in done.stderr] == []
+
+
+@helm
+def test_a_name_that_no_pod_could_have_is_refused():
+    assert "up to 43 letters" in template(LEAST, 44 * "a").stderr
 
 
 def test_the_chart_has_every_setting_that_it_does_not_make_itself():

@@ -51,7 +51,7 @@ dashboard:
 resources:
   requests:
     cpu: 500m
-    memory: 256Mi
+    memory: 256Mi  # an idle worker takes about half of this
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
