@@ -29,7 +29,7 @@ STREAMS, RATE, WARM_UP = 256, 30, 5
 ROUNDS = 4  # of the two that are close, in turn
 
 
-def command(name, upstream, port, folder):
+def command(name, upstream, port, folder, more):
     if name == "bare":
         return [sys.executable, Path(__file__).with_name("bare.py"), upstream, port]
     if name == "litellm":
@@ -37,11 +37,11 @@ def command(name, upstream, port, folder):
         (folder / "litellm.yaml").write_text(json.dumps({"model_list": [route]}))
         return ["litellm", "--config", folder / "litellm.yaml", "--host", "127.0.0.1", "--port", port]
     flags = ["--upstream", upstream, "--port", port, "--state=none", *["--shadow"] * (name == "shadow")]
-    return [sys.executable, "-m", "surefoot", "serve", *flags]
+    return [sys.executable, "-m", "surefoot", "serve", *flags, *more]
 
 
 @asynccontextmanager
-async def proxy(name, traffic):
+async def proxy(name, traffic, *flags):
     if name == "direct":
         yield traffic.port, None
         return
@@ -50,7 +50,7 @@ async def proxy(name, traffic):
     env = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"}
     env["LITELLM_MASTER_KEY"] = KEY
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("wb") as log:
-        words = map(str, command(name, f"http://127.0.0.1:{traffic.port}", port, Path(folder)))
+        words = map(str, command(name, f"http://127.0.0.1:{traffic.port}", port, Path(folder), flags))
         process = psutil.Popen(list(words), stdout=log, stderr=subprocess.STDOUT, env=env)
         try:
             while True:

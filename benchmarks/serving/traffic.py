@@ -77,6 +77,7 @@ class Trace:
         for marker, run in itertools.groupby((text for text, _ in row["pieces"] if text), lambda t: "think>" in t):
             run = list(run)
             pieces += run if marker else ["".join(run[at : at + lump]) for at in range(0, len(run), lump)]
+        self.text = "".join(pieces)
         self.ends = list(itertools.accumulate(map(len, pieces)))
         self.answer = pieces.index("</think>") + 2 if "</think>" in pieces else len(pieces)
         for text in pieces:
@@ -102,19 +103,32 @@ class Traffic:
         self.numbers, self.words, self.counter = {}, [], itertools.count()
         self.timelines = {}  # by request: when each token with something visible in it was sent
         self.resumes = self.finished = self.failed = 0
-        self.delays = []
+        self.delays, self.replicas = [], {}
+        self.check = None  # is given a whole reply's trace and text, and tells whether they agree
 
     async def __aenter__(self):
-        self.server = await asyncio.get_running_loop().create_server(
-            lambda: _Engine(self), "127.0.0.1", 0, backlog=4096
-        )
-        self.port = self.server.sockets[0].getsockname()[1]
+        self.port = await self.add_replica()
         self.clock = asyncio.create_task(self._tick())
         return self
 
     async def __aexit__(self, *_):
         self.clock.cancel()
-        self.server.close()
+        for server, _ in self.replicas.values():
+            server.close()
+
+    async def add_replica(self):
+        loop, connections = asyncio.get_running_loop(), set()
+        server = await loop.create_server(lambda: _Engine(self, connections), "127.0.0.1", 0, backlog=4096)
+        self.replicas[port := server.sockets[0].getsockname()[1]] = server, connections
+        return port
+
+    def kill(self, port):
+        """Returns how many streams were broken off."""
+        server, connections = self.replicas.pop(port)
+        server.close()
+        for each in connections:
+            each.transport.abort()
+        return sum(each in each.phase for each in connections)
 
     async def _tick(self):
         due = perf_counter()
@@ -146,20 +160,24 @@ class Traffic:
         try:
             whole = await client.over
             self.finished += 1
-            self.failed += not whole
+            trace = self.traces[number % len(self.traces)]
+            self.failed += not whole or bool(self.check and not self.check(trace, "".join(client.words)))
         finally:
             transport.abort()
             del self.timelines[number]
 
 
 class _Engine(asyncio.Protocol):
-    def __init__(self, traffic):
+    def __init__(self, traffic, connections):
+        self.connections = connections
         self.traffic, self.data, self.phase, self.paused = traffic, b"", set(), False
 
     def connection_made(self, transport):
         self.transport = transport
+        self.connections.add(self)
 
     def connection_lost(self, _):
+        self.connections.discard(self)
         self.phase.discard(self)
 
     def pause_writing(self):
@@ -259,7 +277,7 @@ class _Client(asyncio.Protocol):
     def __init__(self, traffic, body, timeline, leave_after):
         self.traffic, self.body, self.timeline, self.leave_after = traffic, body, timeline, leave_after
         self.over = asyncio.get_running_loop().create_future()
-        self.data, self.seen = b"", 0
+        self.data, self.seen, self.words = b"", 0, []
 
     def connection_made(self, transport):
         head = f"POST {ROUTES[self.traffic.route]} HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\n".encode()
@@ -278,9 +296,11 @@ class _Client(asyncio.Protocol):
         *lines, self.data = (self.data + data).split(b"\n")
         for line in lines:
             if line.startswith((b"data: {", b"{")):
-                self.seen += visible(_words(event := msgspec.json.decode(line.removeprefix(b"data: "))))
-                if event.get("done"):
-                    self._end(True)
+                self.seen += visible(words := _words(event := msgspec.json.decode(line.removeprefix(b"data: "))))
+                if self.traffic.check:
+                    self.words.append(words)
+                if event.get("done") or event.get("error"):
+                    self._end(not event.get("error"))
             elif line.startswith(_ENDS) or (self.leave_after and self.seen > self.leave_after):
                 self._end(True)
             elif line.startswith(b"HTTP/1.1") and b" 200" not in line:
