@@ -32,7 +32,7 @@ class Figures(NamedTuple):
     net: Share | None
 
 
-class Tally:
+class ProblemSums:
     """Holds a few sums for each problem and method, and no text."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -79,7 +79,7 @@ def _widened(share: Share, by_problem: NDArray[Any], least: float) -> Share:
 
 class Estimates:
     def __init__(self, simulator: Simulator) -> None:
-        self._simulator, self.tally = simulator, Tally([method.name for method in simulator.methods])
+        self._simulator, self.tally = simulator, ProblemSums([method.name for method in simulator.methods])
         self._cannot = {method.name: why for method in simulator.methods if (why := why_not(method))}
         self._answered = Counter[str]()
         self.unanswered = Counter[str]()
