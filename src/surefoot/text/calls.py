@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from surefoot.text.formats import CALL_SYNTAX, GEMMA, HARMONY, MISTRAL, TAGS
@@ -11,10 +12,13 @@ ToolCall = dict[str, Any]
 """`name`, and `arguments` or else `accepts`, which lists the values that each argument may have."""
 
 _JSON = json.JSONDecoder(strict=False)
-_NAME = r"\s*([\w.\-]+)\s*"
+_NAME = r"\s*+([\w.\-]++)\s*+"
+_BLANKS = re.compile(r"\s*")
+_KEY = re.compile(r"(?<![\w.\-$])([\w.\-$]++)\s*+:")
+_ALONE = re.compile(rf"{_NAME}(?=<arg_key>|{re.escape(TAGS.tool_marks[1])}|\Z)")
 _FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*?)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_PAIR = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_PARAMETER = ("<parameter=", re.compile(">"), "</parameter>")
+_PAIR = ("<arg_key>", re.compile(r"</arg_key>\s*<arg_value>"), "</arg_value>")
 _SYNTAX = {name: re.escape(mark) for name, mark in CALL_SYNTAX.items()}
 _STARTS = (*(each.tool_marks[0] for each in (TAGS, GEMMA, MISTRAL)), CALL_SYNTAX["action"], CALL_SYNTAX["begin"])
 _START = re.compile(rf"(?:{'|'.join(map(re.escape, _STARTS))})(?=\s*[{{\[<]|\s*[\w.\-]+\s*[:{{\[<(]|\s*\Z)")
@@ -72,29 +76,43 @@ def _call(name: str, arguments: Any) -> ToolCall:
 
 
 def _value(text: str, at: int) -> tuple[Any, int]:
-    return _JSON.raw_decode(text, len(text) - len(text[at:].lstrip()))
+    blanks = _BLANKS.match(text, at)
+    return _JSON.raw_decode(text, blanks.end() if blanks else at)
+
+
+def _up_to(closer: str, text: str, at: int) -> str:
+    return text[at : end if (end := text.find(closer, at)) >= 0 else None]
+
+
+def _tagged(text: str, opener: str, between: re.Pattern[str], closer: str) -> Iterator[list[str]]:
+    """Each argument's name and value. One pattern for the whole would search again from every unclosed opener."""
+    for piece in text.split(closer)[:-1]:
+        if len(pair := between.split(piece.partition(opener)[2], maxsplit=1)) == 2:
+            yield pair
 
 
 def _after(mark: re.Match[str], text: str) -> tuple[list[ToolCall], int]:
     """The calls that follow a mark, and where they end."""
     at = mark.end()
     if mark[0] == GEMMA.tool_marks[0]:
-        body = text[at:].partition(GEMMA.tool_marks[1])[0]
+        body = _up_to(GEMMA.tool_marks[1], text, at)
         name, brace, rest = body.strip().removeprefix("call:").partition("{")
         parts = (brace + rest).split(CALL_SYNTAX["quote"])
-        quoted = (json.dumps(p) if n % 2 else re.sub(r"([\w.\-$]+)\s*:", r'"\1":', p) for n, p in enumerate(parts))
+        quoted = (json.dumps(p) if n % 2 else _KEY.sub(r'"\1":', p) for n, p in enumerate(parts))
         return [_call(name, json.loads("".join(quoted)))], at + len(body)
     if function := _FUNCTION.match(text, at):
-        return [_call(function[1], {k: Untyped(v) for k, v in _PARAMETER.findall(function[2])})], function.end()
+        given = {k: Untyped(v.removeprefix("\n").removesuffix("\n")) for k, v in _tagged(function[2], *_PARAMETER)}
+        return [_call(function[1], given)], function.end()
     if named := _NAMED.match(text, at):
         arguments, end = _value(text, named.end())
         return [_call(named[1], arguments)], end
-    body = text[at:].partition(TAGS.tool_marks[1])[0]
-    if alone := re.match(rf"{_NAME}(?:<arg_key>|\Z)", body):
-        return [_call(alone[1], {k.strip(): Untyped(v) for k, v in _PAIR.findall(body)})], at + len(body)
+    if alone := _ALONE.match(text, at):
+        body = _up_to(TAGS.tool_marks[1], text, at)
+        return [_call(alone[1], {k.strip(): Untyped(v) for k, v in _tagged(body, *_PAIR)})], at + len(body)
     try:
         value, end = _value(text, at)
     except ValueError:
+        body = _up_to(TAGS.tool_marks[1], text, at)
         try:  # a template that shows its tools as Python's dicts is answered in kind
             value, end = json.loads(json.dumps(ast.literal_eval(body.strip()))), at + len(body)
         except (SyntaxError, TypeError, MemoryError) as error:
