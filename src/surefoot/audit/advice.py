@@ -1,5 +1,6 @@
 """The setting that a finished set of audits supports, for one model and kind of task."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from msgspec import structs
@@ -45,6 +46,16 @@ def recommend(tally: Tally, steering: Steering, kind: Kind) -> Advice:
     if (found.noise or 0) > _MOST_NOISE:
         return Advice("judge", f"Unsteered replies differ {found.noise:.0%} of the time, which could hide a change.")
     return Advice("keep", f"{_worded(loss)}, which is within the limit of {limit:.1%}.")
+
+
+def recommend_for_all(total: Tally, kinds: Mapping[Kind, Tally], steering: Steering) -> Advice:
+    """One setting serves every kind, and the guard will hold each to the limit, so the one that fares worst decides."""
+    advice = [recommend(total, steering, max(kinds, key=lambda kind: kinds[kind].cut, default="open"))]
+    for kind, tally in kinds.items():
+        own = recommend(tally, steering, kind)
+        advice.append(own._replace(why=f"In tasks of the kind '{kind}': {own.why[0].lower()}{own.why[1:]}"))
+    losing = (each for each in advice if each.action in ("tighten", "off"))
+    return min(losing, key=lambda each: each.max_loss or 0, default=advice[0])
 
 
 def _worded(loss: Range) -> str:

@@ -53,6 +53,14 @@ def estimate(tally: Tally) -> Findings:
     return Findings(changed, noise, beyond, beyond.times(tally.cut_share), worst, *saved)
 
 
+def saving_seen(tally: Tally) -> float | None:
+    """The share of tokens saved, also where there are too few audits for an interval."""
+    if tally.cut and not tally.audits:
+        return None
+    share = _share_saved(tally, Range(*[tally.saved / max(tally.audits, 1)] * 3), 0)
+    return share.value if share else None
+
+
 def _beyond(tally: Tally) -> Range:
     """An unchecked change counts against each end, and in the value as the checked ones did on average."""
     down, half_down, half_up, up = (int(getattr(tally, name)) for name in EXCESSES)

@@ -12,7 +12,7 @@ from surefoot.cli.shared.terminal import complain
 from surefoot.errors import SurefootError
 
 SECTIONS = {
-    "Start here": ("serve", "solve", "replay", "doctor", "controls"),
+    "Start here": ("serve", "solve", "audit", "replay", "doctor", "controls"),
     "Measure and learn": ("bench", "eval", "report", "grade", "learn"),
     "The paper's pipeline": ("collect", "annotate", "pool", "detector", "analyze", "agree", "reproduce"),
 }

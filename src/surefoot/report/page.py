@@ -1,8 +1,5 @@
 """One HTML page that needs no other file and no network."""
 
-import re
-from base64 import b64encode
-from hashlib import sha256
 from pathlib import Path
 
 import msgspec
@@ -10,11 +7,10 @@ import msgspec
 from surefoot.errors import require_extra
 from surefoot.records.runs import BASE
 from surefoot.report import tables, traces
+from surefoot.report.markup import ASSETS, CONTROL, digest, inert
 from surefoot.report.summary import Summary
 
 NEEDS = ("jinja2", "matplotlib")
-_ASSETS = Path(__file__).with_name("assets")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def render(template: Path, **values: object) -> str:
@@ -22,12 +18,11 @@ def render(template: Path, **values: object) -> str:
     require_extra("The HTML report", "eval", "jinja2")
     import jinja2
 
-    loader = jinja2.FileSystemLoader([template.parent, _ASSETS])
+    loader = jinja2.FileSystemLoader([template.parent, ASSETS])
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    # The page may be printed to a terminal.
-    environment.finalize = lambda it: _CONTROL.sub(lambda found: ascii(found[0])[1:-1], it) if type(it) is str else it
-    environment.filters["digest"] = lambda text: b64encode(sha256(text.encode()).digest()).decode()
-    return environment.get_template(template.name).render(style=(_ASSETS / "page.css").read_text("utf-8"), **values)
+    environment.finalize = lambda it: inert(it) if type(it) is str else it
+    environment.filters["digest"] = digest
+    return environment.get_template(template.name).render(style=(ASSETS / "page.css").read_text("utf-8"), **values)
 
 
 def as_html(summary: Summary) -> str:
@@ -37,9 +32,9 @@ def as_html(summary: Summary) -> str:
     shown, total = traces.samples(summary)
     methods = [name for name in summary.methods if name != BASE]
     data = msgspec.json.encode({"methods": methods, "samples": list(map(msgspec.Raw, shown))}).decode()
-    data = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", data)
+    data = CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", data)
     return render(
-        _ASSETS / "page.html",
+        ASSETS / "page.html",
         summary=summary,
         tables=tables.tables(summary),
         trade_off=plots.trade_off(summary),
@@ -47,5 +42,5 @@ def as_html(summary: Summary) -> str:
         shown=len(shown),
         total=total,
         data=data.replace("<", "\\u003c"),  # so that no text can close the element that holds it
-        script=(_ASSETS / "viewer.js").read_text("utf-8"),
+        script=(ASSETS / "viewer.js").read_text("utf-8"),
     )

@@ -33,3 +33,7 @@ class AuditRecord:
     unsteered: list[Answer] = field(default_factory=list)
     thought: str = ""
     """The whole of the first unsteered finish's, with what came before the cut."""
+    skipped: str = ""
+    """The part of that which came after the cut, or all of it if the reply had to be made afresh."""
+    fault: str = ""
+    """What the engine or the judge did wrong, if either failed."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from surefoot.audit.audits import run_audit
-from surefoot.audit.compare import Answer, Judging
+from surefoot.audit.compare import Answer
+from surefoot.audit.judge import Referee
 from surefoot.control.orders import Declined
 from surefoot.errors import EngineError
 from surefoot.run.capabilities import Capabilities, Unsteerable
@@ -32,7 +33,7 @@ class Job:
 
 
 class Auditor:
-    def __init__(self, on_done: Callable[[AuditRecord], None], judge: Judging | None, gives_way: bool = True) -> None:
+    def __init__(self, on_done: Callable[[AuditRecord], None], judge: Referee | None, gives_way: bool = True) -> None:
         """`on_done` is told of every audit, dropped or not. Only where there are no clients need it not give way."""
         self._on_done, self._judge, self._turn = on_done, judge, Turn.SPARE if gives_way else Turn.BEGUN
         self._jobs: dict[asyncio.Task[None], Job] = {}
@@ -66,6 +67,8 @@ class Auditor:
         done.audit, done.unsteered = await run_audit(
             done.record.request, done.steered, finish, job.fork.tokens, self._judge
         )
+        if self._judge and done.audit and done.audit.how == "judge failed":
+            done.fault = self._judge.fault
 
     async def _finish(self, job: Job) -> Answer | None:
         """One that checks a change waits for as long as it takes, since to drop it would hide the change."""
@@ -83,14 +86,16 @@ class Auditor:
                         continue
                 finally:
                     done.spent += finisher.spent
-                done.thought, job.finishes = done.thought or finisher.thought(), job.finishes + 1
+                if not job.finishes:
+                    done.thought, done.skipped = finisher.thought(), finisher.thought_after(job.fork)
+                job.finishes += 1
                 return finisher.answer()
         except TimeoutError:
             done.dropped = "busy"
         except (Declined, Unsteerable):
             done.dropped = "cannot_resume"
-        except EngineError:
-            done.dropped = "error"
+        except EngineError as fault:
+            done.dropped, done.fault = "error", str(fault)
         finally:
             seat.release()
         return None

@@ -87,3 +87,8 @@ class Finisher(Driver):
 
     def thought(self) -> str:
         return split_output(self._transcript.written().whole, left_open(self.request.prompt.text))[0]
+
+    def thought_after(self, fork: Fork) -> str:
+        thought, written = self.thought().strip(), self._transcript.written()
+        before = split_output(written.opening + fork.text, left_open(self.request.prompt.text))[0].strip()
+        return thought.removeprefix(before).strip() if fork.text else thought

@@ -1,0 +1,1 @@
+"""Files of a user's own requests, as `audit` and `bench` send them."""
