@@ -144,6 +144,7 @@ def _notes(drawn: Drawn, entries: Sequence[Audited], model: str) -> list[str]:
     counts = {
         f"named another model, and went to {model}": sum(each.model not in (None, model) for each in sent),
         "ended with the assistant's old reply, which was taken off": sum(each.had_reply for each in sent),
+        "were read as problems, and worded as `eval` words them": sum(each.instructed for each in sent),
         "had a `surefoot` field, a seed or a slot, which was taken out": len(keys & drawn.wishes),
         "repeated another, so the intervals say less about new requests": len(keys & drawn.repeats),
     }

@@ -26,6 +26,8 @@ class FileRequest:
     """That the file names."""
     had_reply: bool = False
     """Whether it ended with the assistant's turn, which was taken off."""
+    instructed: bool = False
+    """Whether it is a problem, which was given its task's instruction."""
 
     def limited(self, tokens: int | None) -> "FileRequest":
         if tokens is None:

@@ -110,4 +110,4 @@ def asking(problem: Problem, where: str) -> FileRequest:
     """A bare question is a prompt, and gets no instruction."""
     bare = problem.task == "text" and not problem.answer
     body = {"messages": chat_for(problem, "" if bare else INSTRUCTION, None)}
-    return FileRequest(where, CHAT, body | ({"tools": problem.tools} if problem.tools else {}))
+    return FileRequest(where, CHAT, body | ({"tools": problem.tools} if problem.tools else {}), instructed=not bare)

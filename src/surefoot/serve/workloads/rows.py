@@ -31,7 +31,7 @@ _ROUTES = {
 _QUESTIONS = ("prompt", "question", "problem", "query", "input")
 _CHATS = (*CONVERSATIONS, "prompt")
 _SETTINGS = ("model", "temperature", "top_p", "max_tokens", "max_completion_tokens", "max_output_tokens", "options")
-_ORDERS = ("system", "instruction", "instructions")
+_ORDERS = ("system", "instruction", "instructions", "think", "store", "previous_response_id")
 _OF_A_LOG = (
     *("id", "custom_id", "request_id", "time", "timestamp", "created", "created_at", "date", "latency", "latency_ms"),
     *("duration", "duration_ms", "status", "status_code", "method", "url", "path", "endpoint", "headers", "api_key"),
@@ -58,8 +58,28 @@ def is_request(row: Row) -> bool:
     fields, _ = _unwrapped(row.fields)
     if fields is not row.fields or fields.get("format") == served.FORMAT:
         return True
-    chat = any(turns_of(fields.get(name)) for name in (*_CHATS, "input"))
-    return "answer" not in fields and (chat or not fields.keys().isdisjoint((*_SETTINGS, *_ORDERS)))
+    if _lists_options(fields):
+        return False
+    sampled = not fields.keys().isdisjoint(_SETTINGS)
+    if any(turns_of(fields.get(name)) for name in (*_CHATS, "input")):
+        return sampled or "answer" not in fields
+    return "answer" not in fields and (sampled or not fields.keys().isdisjoint(_ORDERS) or _offers_flat_tools(fields))
+
+
+def _lists_options(fields: Body) -> bool:
+    """Of a question. A logged reply has `choices` too, and Ollama's request `options`."""
+    for given in (decoded(fields.get(name)) for name in ("choices", "options", "endings")):
+        if isinstance(given, list) and given and not isinstance(given[0], dict):
+            return True
+        if isinstance(given, dict) and any(len(str(name)) == 1 or name == "label" for name in given):
+            return True
+    return False
+
+
+def _offers_flat_tools(fields: Body) -> bool:
+    """As only the responses route has them."""
+    tools = fields.get("tools") if "input" in fields else None
+    return isinstance(tools, list) and any(isinstance(t, dict) and "type" in t and "function" not in t for t in tools)
 
 
 def request_in(row: Row) -> FileRequest | None:
@@ -67,6 +87,8 @@ def request_in(row: Row) -> FileRequest | None:
     if row.fields.get("format") == served.FORMAT:
         return _recorded(row)
     fields, route = _unwrapped(row.fields)
+    if _lists_options(fields):
+        raise ValueError("this is a question with options among requests, so write them into its prompt")
     path = next((path for ending, path in _ROUTES.items() if route.endswith(ending)), None)
     if route and not path and not any(turns_of(fields.get(name)) for name in CONVERSATIONS):
         raise LeftOut(row.where, "its route is not one that makes a reply")
@@ -145,10 +167,9 @@ def _is_function(tool: object) -> bool:
 
 def _route_of(body: Body) -> str:
     turns = next(filter(None, (turns_of(body.get(name)) for name in _CHATS)), [])
-    if body.keys() & {"options", "think", "keep_alive"} or isinstance(body.get("format"), dict):
-        return OLLAMA_CHAT if turns or "messages" in body else OLLAMA_GENERATE
-    if body.get("format") == "json":
-        return OLLAMA_CHAT
+    shaped = isinstance(body.get("format"), dict) or body.get("format") == "json"
+    if shaped or body.keys() & {"options", "think", "keep_alive"}:
+        return OLLAMA_GENERATE if "prompt" in body and not turns else OLLAMA_CHAT
     if turns:
         parts = [each for turn in turns if isinstance(turn.get("content"), list) for each in turn["content"]]
         blocks = any(isinstance(each, dict) and each.get("type") in _BLOCKS for each in parts)
