@@ -200,7 +200,7 @@ async def test_a_judge_compares_free_text_and_the_file_chooses_among_models():
     async with Model(models=("toy", "other")) as engine, TestServer(app) as judge:
         summary = await found(engine, "--judge", str(judge.make_url("/v1")), "--judge-model=j")
     assert [(each["how"], each["excess"]) for each in summary["changed"]] == [("missing", 1)]
-    assert {leg.body["model"] for leg in engine.legs} == {"other"} and "--judge" in summary["recommended"]["flags"]
+    assert {leg.body["model"] for leg in engine.legs} == {"other"} and summary["settings"]["judge_model"] == "j"
 
 
 async def test_the_embedded_engine_gets_its_own_key(monkeypatch):
@@ -219,7 +219,8 @@ async def test_the_embedded_engine_gets_its_own_key(monkeypatch):
 
 async def test_no_one_else_can_use_its_proxy():
     async with Model(key="k") as engine, aiohttp.ClientSession() as session:
-        async with rehearsing(Settings(upstream=(engine.url,), upstream_key="k"), "toy") as rehearsal:
+        settings = Settings(upstream=(engine.url,), upstream_key="k")
+        async with rehearsing(settings, "toy") as rehearsal:
             assert (await session.post(rehearsal._http.base + CHAT, json=chat("cups"))).status == 401
     assert not engine.legs
 

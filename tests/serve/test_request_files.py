@@ -94,13 +94,21 @@ def test_ollamas_calls_get_the_ids_and_the_text_that_other_engines_need(tmp_path
         ("a.txt", b"\xef\xbb\xbfWhy?\r\n\r\nWhy?\r\n"),
         ("a.txt", 2 * (json.dumps(ASKED) + "\n").encode()),
         ("a.csv", b"id;Prompt\n1;Why?\n1;Why?\n"),
+        ("a.csv", b"id,messages\n" + 2 * f'1,"{[WHY, OLD]}"\n'.encode()),
+        ("a.json", json.dumps({"requests": [{"custom_id": "a", "params": ASKED}] * 2}, indent=1).encode()),
         ("a.jsonl", b'{"prompt": "Why?"}\n' + json.dumps(ASKED).encode()),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_each_kind_of_file_is_read(tmp_path, name, data):
     (file := tmp_path / name).write_bytes(data)
     assert [each.body for each in requests_in(file)] == [ASKED, ASKED]
+
+
+@pytest.mark.parametrize("header", ["System prompt,prompt", "system,instruction"])
+def test_a_tables_system_prompt_is_sent(tmp_path, header):
+    (file := tmp_path / "a.csv").write_text(f"{header}\nBe brief.,Why?\n")
+    assert [each.body for each in requests_in(file)] == [ORDERED]
 
 
 def test_prompts_that_may_span_lines_are_refused(tmp_path):

@@ -60,7 +60,7 @@ def command(ctx: click.Context, /, file: Path | None, out: Path | None, as_json:
     """
     given["engine"] = None if given["engine"] == "local" else given["engine"]
     _check(given)
-    out = out or Path(f"{(file.name.lstrip('.').partition('.')[0] if file else 'example')}.audit")
+    out = out or Path(f"{Path(file.name.removesuffix('.gz')).stem if file else 'example'}.audit")
     broken, file = Complaints(), file or EXAMPLE
     require_apart([out / JOURNAL, out / REPORT], [file])
     drawn = draw(file, given["limit"], broken)

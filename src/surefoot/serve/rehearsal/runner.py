@@ -115,7 +115,7 @@ def _texts(done: AuditRecord) -> PairTexts:
 async def rehearsing(settings: Settings, model: str) -> AsyncIterator[Rehearsal]:
     """The proxy has a key that no one else is told, since it can use the engine's and loopback is open to all."""
     key = secrets.token_urlsafe()
-    settings = replace(settings, port=0, own_key=key, audit=1, audits_give_way=False, drain=0)
+    settings = replace(settings, port=0, own_key=key, audit=1, audits_give_way=False, guard=False, drain=0)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bind(settings))
         stack.callback(os.close, log := os.open(os.devnull, os.O_WRONLY))

@@ -125,13 +125,16 @@ def _recommended(advice: Advice, total: Tally, steering: Steering, served: Serve
     watch = advice.action == "judge" or (advice.action == "more" and not (loss and loss.value <= steering.max_loss))
     flags = ["--preset", "off"] if advice.action == "off" else [*flags, *(["--shadow"] if watch else trial)]
     more = round(advice.more * total.answers / total.cut) if advice.more and total.cut else None
-    enough = f"About {more:,} more requests" if more else "More requests"
+    enough = f"About {more:,} more requests would tell." if more else "It may take many more requests to tell."
+    unseen = (
+        "Read the pairs, or try a stronger judge." if served.judge else "Audit again with --judge and another --out."
+    )
     step = {
         "keep": "Keep this setting." if total.cut else "This setting saves nothing on these requests.",
         "tighten": "Tighten it, and audit the new setting with another --out.",
         "off": "Don't steer this traffic, or fit a policy to it with `surefoot learn`.",
-        "judge": "Audit again with --judge and another --out. Until then, only watch.",
-        "more": f"Not settled. {enough} would tell. "
+        "judge": f"{unseen} Until then, only watch.",
+        "more": f"Not settled. {enough} "
         + ("Until then, only watch." if watch else "Or steer now, and let the guard go on auditing."),
     }[advice.action]
     command = shlex.join(["surefoot", "serve", *served.source, *flags])

@@ -11,6 +11,8 @@ import msgspec
 from surefoot.errors import SurefootError
 from surefoot.evaluate.rollout import chat_for
 from surefoot.grading.tasks import INSTRUCTION
+from surefoot.records.cells import is_blank
+from surefoot.records.nesting import CONVERSATIONS
 from surefoot.records.problems import HEAD, laid_out
 from surefoot.records.rows import ESCAPED, MAX_WHOLE, NOT_UTF8, OnError, Row, fail, lines_of, open_text, read_rows
 from surefoot.records.runs import Problem
@@ -18,7 +20,8 @@ from surefoot.records.tables import read_table
 from surefoot.serve.workloads.bodies import CHAT, FileRequest
 from surefoot.serve.workloads.rows import is_request, request_in
 
-_COLUMNS = ("prompt", "problem", "question", "query", "input", "messages")
+_COLUMNS = ("prompt", "problem", "question", "query", "input", "instruction", *CONVERSATIONS)
+_SENT = (*_COLUMNS, "system", "tools")  # of a table's columns
 _START = 1 << 16  # characters, which show a file's shape
 
 
@@ -47,9 +50,19 @@ def _read(path: Path, on_error: OnError) -> Iterator[FileRequest]:
         return _requests(_lines(path, quoted=False), on_error)
     if ".txt" not in suffixes and re.match(r'\s*"', start):
         return _requests(_lines(path, quoted=True), on_error)
-    if any(map(is_request, islice(read_rows(path, lambda _: None), HEAD))):
-        return _requests(read_rows(path, on_error), on_error)
+    if any(map(is_request, islice(_rows(path, lambda _: None), HEAD))):
+        return _requests(_rows(path, on_error), on_error)
     return _problems(path, on_error)
+
+
+def _rows(path: Path, on_error: OnError) -> Iterator[Row]:
+    """One object may list them all, as a batch for Anthropic does."""
+    for row in read_rows(path, on_error):
+        items = row.fields.get("requests") or row.fields.get("data")
+        if isinstance(items, list) and all(isinstance(each, dict) for each in items) and not is_request(row):
+            yield from (Row(f"{row.where} item {number}", number, each) for number, each in enumerate(items, 1))
+        else:
+            yield row
 
 
 def _requests(rows: Iterator[Row], on_error: OnError) -> Iterator[FileRequest]:
@@ -98,16 +111,21 @@ def _lines(path: Path, quoted: bool) -> Iterator[Row]:
 
 def _problems(path: Path, on_error: OnError) -> Iterator[FileRequest]:
     for layout, row in laid_out(read_table(path, _COLUMNS, on_error)):
+        if "answer" not in row.fields and (row.fields.get("instruction") or any(map(row.fields.get, CONVERSATIONS))):
+            kept = {name: each for name, each in row.fields.items() if name in _SENT and not is_blank(each)}
+            yield from _requests(iter([row._replace(fields=kept)]), on_error)
+            continue
         try:
             problem = layout.problem(row, path.name, "", need_answer=False)
         except SurefootError as error:
             on_error(error)
         else:
-            yield asking(problem, row.where)
+            system = row.fields.get("system") or row.fields.get("systemprompt")
+            yield asking(problem, row.where, None if is_blank(system) else str(system))
 
 
-def asking(problem: Problem, where: str) -> FileRequest:
+def asking(problem: Problem, where: str, system: str | None = None) -> FileRequest:
     """A bare question is a prompt, and gets no instruction."""
     bare = problem.task == "text" and not problem.answer
-    body = {"messages": chat_for(problem, "" if bare else INSTRUCTION, None)}
+    body = {"messages": chat_for(problem, "" if bare else INSTRUCTION, system)}
     return FileRequest(where, CHAT, body | ({"tools": problem.tools} if problem.tools else {}), instructed=not bare)
