@@ -237,9 +237,9 @@ def summary_of(entries, **steering):
     return summarise("f", drawn, {each.key: each for each in entries}, settings, served)
 
 
-def pairs(count, outcome="same", kind="maths", texts=None):
+def pairs(count, outcome="same", kind="maths", texts=None, unsteered=1000):
     how, excess = {"same": ("value", 0.0), "changed": ("value", 1.0), "not comparable": ("no judge", None)}[outcome]
-    made = Audit(outcome, how, excess, 600, 1000, 500)
+    made = Audit(outcome, how, excess, 600, unsteered, 500)
     return [Audited(f"{outcome} {kind} {n}", kind, True, tokens=600, audit=made, texts=texts) for n in range(count)]
 
 
@@ -253,8 +253,9 @@ def pairs(count, outcome="same", kind="maths", texts=None):
         (pairs(9, "not comparable"), {}, "--max-loss 0.02 --shadow"),
         (pairs(1860) + pairs(140, "changed"), {"preset": "eager"}, "--max-loss 0.02 --audit 0.2"),
         (pairs(2000) + pairs(12, "changed", "choice"), {}, "--preset off"),
+        (pairs(300, unsteered=590), {}, "--preset off"),
     ],
-    ids=["keep", "preset", "few", "doubt", "judge", "tighten", "one kind"],
+    ids=["keep", "preset", "few", "doubt", "judge", "tighten", "one kind", "no saving"],
 )
 def test_the_recommended_command_is_one_that_serve_takes(entries, steering, flags):
     command = shlex.split(summary_of(entries, **steering)["recommended"]["command"])

@@ -54,6 +54,8 @@ def recommend_for_all(total: Tally, kinds: Mapping[Kind, Tally], steering: Steer
     for kind, tally in kinds.items():
         own = recommend(tally, steering, kind)
         advice.append(own._replace(why=f"In tasks of the kind '{kind}': {own.why[0].lower()}{own.why[1:]}"))
+    if (saved := estimate(total).saved) and saved.high < 0:
+        advice.append(Advice("off", f"Steered, the replies took {-saved.value:.1%} more tokens."))
     losing = (each for each in advice if each.action in ("tighten", "off"))
     return min(losing, key=lambda each: each.max_loss or 0, default=advice[0])
 

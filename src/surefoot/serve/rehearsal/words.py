@@ -32,8 +32,11 @@ def saving(total: Found) -> str:
     cut = f"{total['cut']:,} of {total['replies']:,} replies were cut."
     if not (saved := total["saved"]):
         return f"Not measured. {cut}"
+    cut += " Probes and endings cost more than the cuts saved." * (saved["value"] < 0)
     if saved["low"] is None:
-        return f"Of all tokens, with probes counted. {cut}" + " That is too few for an interval." * bool(total["cut"])
+        return f"Of all tokens, with probes counted. {cut}" + " There are too few audits for an interval." * bool(
+            total["cut"]
+        )
     return f"Of all tokens, with probes counted (95% interval: {_ends(saved)}). {cut}"
 
 
