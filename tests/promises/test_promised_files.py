@@ -41,6 +41,8 @@ def header_of(path):
         ("v1.record.jsonl", "surefoot.record", 1),
         ("v1.run", "surefoot.run", 1),
         ("v1.corpus", "surefoot.corpus", 1),
+        ("v1.audit.jsonl", "surefoot.audit", 1),
+        ("v1.doubts", "surefoot-doubts", 1),
     ],
 )
 def test_each_version_of_each_format_has_a_fixture(name, form, version):

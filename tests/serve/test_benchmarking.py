@@ -17,7 +17,7 @@ from surefoot.errors import SurefootError
 from surefoot.jobs.progress import Progress
 from surefoot.serve.bench import arms, load
 from surefoot.serve.bench.figures import summarise
-from surefoot.serve.bench.load import Plan, Reply
+from surefoot.serve.bench.load import Schedule, TimedReply
 from surefoot.serve.bench.workload import fresh, read_requests
 
 CHAT = {"messages": [{"role": "user", "content": QUESTION}]}
@@ -55,7 +55,7 @@ async def test_every_arm_runs_through_real_proxies_which_ignore_those_in_service
     assert status == 0, err
     result, whole = json.loads(out), len(tokens(script()[""]))
     by_arm = {each["arm"]: each for each in result["results"]}
-    assert (result["version"], result["room"]) == (1, 4) and "10 of 10 measured replies" in err
+    assert (result["version"], result["room"]) == (1, 64) and "10 of 10 measured replies" in err
     assert {arm: (each["cuts"], each["probe_tokens"] > 0) for arm, each in by_arm.items()} == {
         "direct": (0, False),
         "budget": (0, False),
@@ -78,8 +78,8 @@ async def test_the_wait_is_for_the_answer_and_not_for_the_thought(monkeypatch, f
     clock = iter(range(10_000))
     monkeypatch.setattr(load, "perf_counter", lambda: next(clock))  # a tick for each chunk
     async with direct(fields=fields) as (_, (arm, _)):
-        reply = await load.ask(arm, CHAT, Reply(0))
-        stopped = await load.ask(arm, CHAT | {"max_tokens": 20}, Reply(0))
+        reply = await load.ask(arm, CHAT, TimedReply(0))
+        stopped = await load.ask(arm, CHAT | {"max_tokens": 20}, TimedReply(0))
     assert reply.answered and 0 <= reply.seconds - reply.wait - len(tokens(ANSWER)) <= 3
     assert reply.awaited == pytest.approx(reply.tokens - len(tokens(ANSWER)), rel=0.1)
     assert (stopped.answered, stopped.tokens, stopped.wait) == (False, 20, stopped.seconds - 1)
@@ -89,9 +89,9 @@ async def test_a_refusal_is_sent_again_and_a_broken_reply_is_an_error(monkeypatc
     monkeypatch.setattr("surefoot.engines.http._retry_after", lambda _: 0.001)
     async with direct() as (upstream, (arm, _)):
         upstream.faults[QUESTION] = (0, None, 429)
-        refused = await load.ask(arm, CHAT, Reply(0))
+        refused = await load.ask(arm, CHAT, TimedReply(0))
         upstream.faults[QUESTION] = (None, 5, "stops")
-        broken = await load.ask(arm, CHAT, Reply(0))
+        broken = await load.ask(arm, CHAT, TimedReply(0))
     assert (refused.refusals, refused.error, refused.answered) == (1, None, True)
     assert "broke off" in broken.error
 
@@ -99,11 +99,11 @@ async def test_a_refusal_is_sent_again_and_a_broken_reply_is_an_error(monkeypatc
 async def test_it_gives_up_on_an_engine_that_keeps_failing():
     async with direct() as (upstream, (arm, _)):
         upstream.broken["/v1/chat/completions"] = 500
-        plan = Plan([CHAT], 100, [2], 1)
+        plan = Schedule([CHAT], 100, [2], 1)
         with pytest.raises(SurefootError, match="first request of the arm 'direct' failed"):
             await plan.run([arm], Progress())
         with pytest.raises(SurefootError, match="23 requests on end"):
-            await plan._take(plan.turns([arm])[0], Progress())
+            await plan._take(plan.stints([arm])[0], Progress())
 
 
 async def test_neither_the_ramp_nor_the_drain_is_measured(monkeypatch):
@@ -118,8 +118,8 @@ async def test_neither_the_ramp_nor_the_drain_is_measured(monkeypatch):
         return reply
 
     monkeypatch.setattr(load, "ask", ask)
-    plan = Plan([CHAT] * 3, 3, [8], 1)
-    taking = asyncio.create_task(plan._take(plan.turns([arms.Arm("direct", None, {})])[0], Progress()))
+    plan = Schedule([CHAT] * 3, 3, [8], 1)
+    taking = asyncio.create_task(plan._take(plan.stints([arms.Arm("direct", None, {})])[0], Progress()))
     while not taking.done():
         if len(queue) == 8:
             now += 1
@@ -132,14 +132,14 @@ async def test_neither_the_ramp_nor_the_drain_is_measured(monkeypatch):
 
 def test_arms_take_turns_on_the_same_requests():
     three = [arms.Arm(name, None, {}) for name in ("direct", "steered", "watched")]
-    turns = [(t.clients, t.arm.name[0], *t.measured) for t in Plan([CHAT] * 2, 2, [1, 4], 2).turns(three)]
+    turns = [(t.clients, t.arm.name[0], *t.measured) for t in Schedule([CHAT] * 2, 2, [1, 4], 2).stints(three)]
     assert turns[:6] == [(1, "d", 0), (1, "s", 0), (1, "w", 0), (1, "s", 1), (1, "w", 1), (1, "d", 1)]
     assert turns[6:] == [(4, "d", 0, 1), (4, "s", 0, 1), (4, "s", 1, 0), (4, "d", 1, 0)]
 
 
 def rounds(*seconds, tokens, **more):
     figures = {"tokens": tokens, "shown": tokens, "awaited": tokens - 100, "answered": True} | more
-    return [[Reply(0, each, each - 1, **figures)] for each in seconds]
+    return [[TimedReply(0, each, each - 1, **figures)] for each in seconds]
 
 
 def test_the_share_of_the_gain_and_its_interval(capsys):
@@ -163,7 +163,7 @@ def test_the_share_of_the_gain_and_its_interval(capsys):
 
 
 def test_a_failure_takes_time_and_gives_no_reply():
-    failed = [[Reply(0, 10, error="no")]]
+    failed = [[TimedReply(0, 10, error="no")]]
     _, some, _, none = summarise(
         {
             1: {"direct": rounds(10, 10, tokens=900), "steered": rounds(10, tokens=500) + failed},

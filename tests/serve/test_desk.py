@@ -7,7 +7,7 @@ import pytest
 
 from surefoot.serve.admission.chats import names_of
 from surefoot.serve.admission.desk import Desk
-from surefoot.serve.admission.messages import Ask, Granted, Leave, Reading, Refused, Revoked, State, Turn
+from surefoot.serve.admission.messages import Ask, Gauged, Granted, Leave, Refused, Revoked, State, Turn
 from surefoot.serve.admission.room import Room
 from surefoot.serve.replicas.cut_cost import HALF_LIFE, CutCost, Size
 
@@ -107,7 +107,7 @@ def test_with_a_room_of_0_nothing_is_held_and_no_queue_is_minded():
     worker = Worker(Desk(0, 0))
     assert [worker.ask() for _ in range(3)] == worker.ids()
     for _ in range(2):
-        worker.desk.handle(worker, Reading("a", 1, 2))
+        worker.desk.handle(worker, Gauged("a", 1, 2))
     assert worker.got(State)[-1] == State("a", wait=0.0)
 
 

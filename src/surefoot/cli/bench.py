@@ -16,19 +16,19 @@ from surefoot.cli.shared.terminal import notify, show, show_columns
 from surefoot.engines import connect
 from surefoot.engines.base import Sampling
 from surefoot.engines.network import server_root
-from surefoot.engines.server import LIMIT_FIELDS, ServerEngine
+from surefoot.engines.server import ServerEngine
 from surefoot.errors import SurefootError, require_extra
 from surefoot.jobs.progress import Progress
 from surefoot.records import atomic
 from surefoot.records.outputs import claimed
 from surefoot.serve.bench import arms
 from surefoot.serve.bench.figures import Figures, summarise
-from surefoot.serve.bench.load import Plan
+from surefoot.serve.bench.load import Schedule
 from surefoot.serve.bench.workload import read_requests
 from surefoot.text.formats import OWN
 
 _MOST_CLIENTS, _CROWD = 4096, 4
-_CAVEAT = "It does not check answers: `surefoot eval` does."
+_CAVEAT = "It does not check answers: `surefoot audit` does."
 _RATIOS = {
     "tokens": "tokens",
     "replies_an_hour": "replies/h",
@@ -65,8 +65,10 @@ def command(ctx: click.Context, /, file: Path | None, plot: Path | None, as_json
         raise SurefootError("--engine must be a server's URL, such as http://127.0.0.1:8000.")
     if OWN or ctx.meta.get(options.MODELS):
         notify("The proxy gets a file's families and models only if you give --serve '--config FILE'.")
-    requests = [_limited(each, given["max_tokens"]) for each in read_requests(file, given["requests"])]
-    plan = Plan(requests, given["requests"], _loads(given["clients"]), given["rounds"])
+    if (limit := given["max_tokens"]) is not None:
+        Sampling(max_tokens=limit)  # which checks it
+    requests = read_requests(file, given["requests"], limit)
+    plan = Schedule(requests, given["requests"], _loads(given["clients"]), given["rounds"])
     steering = {name: given[name] for name in options.STEERING}
     proxies = arms.proxy_flags(steering, _flags(given["more"], given["room"]), given["overhead"])
     with ExitStack() as stack:
@@ -89,14 +91,11 @@ def command(ctx: click.Context, /, file: Path | None, plot: Path | None, as_json
 
 
 def _interrupt(*_: object) -> None:
-    signal.raise_signal(signal.SIGINT)
-
-
-def _limited(request: dict[str, Any], limit: int | None) -> dict[str, Any]:
-    if limit is None:
-        return request
-    rest = {name: each for name, each in request.items() if name not in LIMIT_FIELDS}
-    return rest | {"max_tokens": Sampling(max_tokens=limit).max_tokens}
+    """As asyncio does on SIGINT, which a shell may have set to be ignored."""
+    if callable(handler := signal.getsignal(signal.SIGINT)):
+        handler(signal.SIGINT, None)
+    else:
+        raise KeyboardInterrupt
 
 
 def _loads(given: tuple[str, ...]) -> list[int]:
@@ -113,7 +112,7 @@ def _flags(more: tuple[str, ...], room: int | None) -> list[str]:
         raise SurefootError(f"--serve can't be read: {str(error).lower()}.") from error
 
 
-async def _measure(plan: Plan, proxies: dict[str, list[str]], given: dict[str, Any]) -> Figures:
+async def _measure(plan: Schedule, proxies: dict[str, list[str]], given: dict[str, Any]) -> Figures:
     async with connect(given["engine"], given["model"], notify=notify) as engine:
         assert isinstance(engine, ServerEngine)
         room = given["room"] or engine.slots

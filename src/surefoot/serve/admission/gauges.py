@@ -3,7 +3,7 @@
 import asyncio
 from time import monotonic
 
-from surefoot.serve.admission.messages import Reading
+from surefoot.serve.admission.messages import Gauged
 from surefoot.serve.admission.seats import Admission
 from surefoot.serve.replicas.fleet import Fleet
 from surefoot.serve.replicas.replica import Replica
@@ -19,7 +19,7 @@ async def read_gauges(fleet: Fleet, admission: Admission) -> None:
         loads = await replica.read_loads(fleet.headers)
         reading.remove(replica)
         for number, lane in enumerate(lanes):
-            admission.send(Reading(lane.name, *(loads[number][:2] if len(loads) == len(lanes) else ())))
+            admission.send(Gauged(lane.name, *(loads[number][:2] if len(loads) == len(lanes) else ())))
 
     def is_due(replica: Replica) -> bool:
         state = admission.states.get(replica.own_lanes()[0].name)

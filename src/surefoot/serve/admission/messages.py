@@ -36,7 +36,7 @@ class Leave(Struct, tag=True):
     served: bool = False
 
 
-class Reading(Struct, tag=True):
+class Gauged(Struct, tag=True):
     lane: str
     running: int | None = None
     """None if the engine no longer tells."""
@@ -66,5 +66,5 @@ class State(Struct, tag=True):
     read_at: float = 0.0
 
 
-ToDesk = Ask | Leave | Reading
+ToDesk = Ask | Leave | Gauged
 ToWorker = Granted | Refused | Revoked | State

@@ -12,15 +12,15 @@ import numpy as np
 
 from surefoot.report import intervals
 from surefoot.serve.bench.arms import DIRECT, UNCUT
-from surefoot.serve.bench.load import Reply
+from surefoot.serve.bench.load import TimedReply
 
 LEAST_SAVING = 0.02
 """Below it, a share of the implied gain would be noise divided by noise."""
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # Student's, for 95%, by degrees of freedom
 
-Rounds = Sequence[Sequence[Reply]]
+Rounds = Sequence[Sequence[TimedReply]]
 Figures = dict[str, Any]
-Comparison = Callable[[Sequence[Reply], Sequence[Reply]], float | None]
+Comparison = Callable[[Sequence[TimedReply], Sequence[TimedReply]], float | None]
 
 
 def summarise(replies: Mapping[int, Mapping[str, Rounds]]) -> list[Figures]:
@@ -38,11 +38,11 @@ def summarise(replies: Mapping[int, Mapping[str, Rounds]]) -> list[Figures]:
     return entries
 
 
-def _all(rounds: Iterable[Sequence[Reply]]) -> list[Reply]:
+def _all(rounds: Iterable[Sequence[TimedReply]]) -> list[TimedReply]:
     return list(chain.from_iterable(rounds))
 
 
-def _mean(replies: Sequence[Reply], name: str) -> float | None:
+def _mean(replies: Sequence[TimedReply], name: str) -> float | None:
     """Of those that did not fail and have the figure."""
     values = [value for each in replies if not each.error and (value := getattr(each, name)) is not None]
     return fmean(values) if values else None
@@ -52,12 +52,12 @@ def _ratio(part: float | None, whole: float | None) -> float | None:
     return part / whole if part is not None and whole else None
 
 
-def _rate(replies: Sequence[Reply]) -> float:
+def _rate(replies: Sequence[TimedReply]) -> float:
     """Replies a second for each client, which is never without a request. A failure takes time, and gives none."""
     return sum(not each.error for each in replies) / sum(each.seconds for each in replies)
 
 
-def _own(replies: Sequence[Reply], clients: int) -> Figures:
+def _own(replies: Sequence[TimedReply], clients: int) -> Figures:
     good = [each for each in replies if not each.error]
     spreads = {
         name: {
@@ -78,24 +78,24 @@ def _own(replies: Sequence[Reply], clients: int) -> Figures:
     }
 
 
-def _of_means(name: str, ours: Sequence[Reply], base: Sequence[Reply]) -> float | None:
+def _of_means(name: str, ours: Sequence[TimedReply], base: Sequence[TimedReply]) -> float | None:
     return _ratio(_mean(ours, name), _mean(base, name))
 
 
-def _of_rates(ours: Sequence[Reply], base: Sequence[Reply]) -> float | None:
+def _of_rates(ours: Sequence[TimedReply], base: Sequence[TimedReply]) -> float | None:
     return _ratio(_rate(ours), _rate(base))
 
 
-def _time_a_token(ours: Sequence[Reply], base: Sequence[Reply]) -> float | None:
+def _time_a_token(ours: Sequence[TimedReply], base: Sequence[TimedReply]) -> float | None:
     return _ratio(_of_means("seconds", ours, base), _of_means("shown", ours, base))
 
 
-def _share_in_rate(ours: Sequence[Reply], base: Sequence[Reply]) -> float | None:
+def _share_in_rate(ours: Sequence[TimedReply], base: Sequence[TimedReply]) -> float | None:
     tokens, rate = _of_means("tokens", ours, base), _of_rates(ours, base)
     return (rate - 1) / (1 / tokens - 1) if rate is not None and tokens and tokens <= 1 - LEAST_SAVING else None
 
 
-def _share_in_wait(ours: Sequence[Reply], base: Sequence[Reply]) -> float | None:
+def _share_in_wait(ours: Sequence[TimedReply], base: Sequence[TimedReply]) -> float | None:
     tokens, wait = _of_means("awaited", ours, base), _of_means("wait", ours, base)
     return (1 - wait) / (1 - tokens) if wait and tokens and tokens <= 1 - LEAST_SAVING else None
 
@@ -120,7 +120,7 @@ def _estimate(comparison: Comparison, ours: Rounds, base: Rounds, ratio: bool) -
     return {"value": value, "interval": ends}
 
 
-def _tokens(ours: Sequence[Reply], base: Sequence[Reply]) -> Figures:
+def _tokens(ours: Sequence[TimedReply], base: Sequence[TimedReply]) -> Figures:
     """Its interval is over requests, as in a report of `eval`."""
     means = [
         [_mean([each for each in side if each.request == place], "tokens") for side in (ours, base)]

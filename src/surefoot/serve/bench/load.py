@@ -28,7 +28,7 @@ _MOST_FAILURES = 20  # on end, beyond one for each client
 
 
 @dataclass
-class Reply:
+class TimedReply:
     request: int
     """Its place in the workload."""
     seconds: float = 0.0
@@ -51,7 +51,7 @@ class Reply:
     error: str | None = None
 
 
-class Turn(NamedTuple):
+class Stint(NamedTuple):
     """One arm's part of one round."""
 
     clients: int
@@ -62,54 +62,54 @@ class Turn(NamedTuple):
 
 
 @dataclass
-class Plan:
+class Schedule:
     requests: Sequence[Body]
     size: int
     """Requests to measure in a turn. Fewer are sent again."""
     loads: Sequence[int]
     rounds: int
-    replies: dict[int, dict[str, list[list[Reply]]]] = field(default_factory=dict)
+    replies: dict[int, dict[str, list[list[TimedReply]]]] = field(default_factory=dict)
     """By load, arm and round."""
 
-    def turns(self, arms: Sequence[Arm]) -> list[Turn]:
+    def stints(self, arms: Sequence[Arm]) -> list[Stint]:
         """Each round starts with another arm. A lone client has no ramp, so there every request is a round."""
-        turns, known = list[Turn](), len(self.requests)
+        stints, known = list[Stint](), len(self.requests)
         for clients in self.loads:
             taking = [arm for arm in arms if arm.name not in UNCUT or clients == min(self.loads)]
             size = 1 if clients == 1 else self.size * -(-clients // (2 * self.size))
             for number in range(self.size if clients == 1 else self.rounds):
                 places, first = [n % self.size % known for n in range(number, number + size)], number % len(taking)
-                turns += [Turn(clients, number, arm, places) for arm in taking[first:] + taking[:first]]
-        return turns
+                stints += [Stint(clients, number, arm, places) for arm in taking[first:] + taking[:first]]
+        return stints
 
     async def run(self, arms: Sequence[Arm], progress: Progress) -> None:
-        turns = self.turns(arms)
-        async with progress.showing(len(arms) + sum(len(turn.measured) for turn in turns), 0):
+        stints = self.stints(arms)
+        async with progress.showing(len(arms) + sum(len(stint.measured) for stint in stints), 0):
             for arm in arms:  # a proxy's first request tries the engine out, and an engine's may compile
                 if (first := await self._ask(arm, 0, progress)).error:
                     raise SurefootError(f"The first request of the arm '{arm.name}' failed. {first.error}")
                 progress.done += 1
-            for turn in turns:
-                replies = await self._take(turn, progress)
-                self.replies.setdefault(turn.clients, {}).setdefault(turn.arm.name, []).append(replies)
-                if turn.clients > 1:  # it comes back once the engine is rid of the requests that were broken off
+            for stint in stints:
+                replies = await self._take(stint, progress)
+                self.replies.setdefault(stint.clients, {}).setdefault(stint.arm.name, []).append(replies)
+                if stint.clients > 1:  # it comes back once the engine is rid of the requests that were broken off
                     body = {"model": arms[0].fields["model"], "messages": GREETING, "max_tokens": 1}
                     await arms[0].http.call(_CHAT, body)
 
-    async def _take(self, turn: Turn, progress: Progress) -> list[Reply]:
+    async def _take(self, stint: Stint, progress: Progress) -> list[TimedReply]:
         """Each client's first request is not measured, and all keep sending until the last measured one is over."""
-        lead, size = turn.clients * (turn.clients > 1), len(turn.measured)
-        numbers, replies, failures, tasks = count(-lead), list[Reply](), 0, list[asyncio.Task[None]]()
+        lead, size = stint.clients * (stint.clients > 1), len(stint.measured)
+        numbers, replies, failures, tasks = count(-lead), list[TimedReply](), 0, list[asyncio.Task[None]]()
 
         async def client() -> None:
             nonlocal failures
             while len(replies) < size:
                 number = next(numbers)
-                reply = await self._ask(turn.arm, turn.measured[number % size], progress)
+                reply = await self._ask(stint.arm, stint.measured[number % size], progress)
                 failures = failures + 1 if reply.error else 0
-                if failures > turn.clients + _MOST_FAILURES:
+                if failures > stint.clients + _MOST_FAILURES:
                     raise SurefootError(
-                        f"{failures} requests on end of the arm '{turn.arm.name}' failed. {reply.error}"
+                        f"{failures} requests on end of the arm '{stint.arm.name}' failed. {reply.error}"
                     )
                 if 0 <= number < size:
                     replies.append(reply)
@@ -118,16 +118,16 @@ class Plan:
                 task.cancel()
 
         async with together() as group:
-            tasks += [group.create_task(client()) for _ in range(turn.clients)]
+            tasks += [group.create_task(client()) for _ in range(stint.clients)]
         return replies
 
-    async def _ask(self, arm: Arm, place: int, progress: Progress) -> Reply:
-        reply = await ask(arm, fresh(self.requests[place]), Reply(place))
+    async def _ask(self, arm: Arm, place: int, progress: Progress) -> TimedReply:
+        reply = await ask(arm, fresh(self.requests[place]), TimedReply(place))
         progress.count(reply.tokens)
         return reply
 
 
-async def ask(arm: Arm, request: Body, reply: Reply) -> Reply:
+async def ask(arm: Arm, request: Body, reply: TimedReply) -> TimedReply:
     """Like a client library, it tries again after a refusal for overload. The clock runs on meanwhile."""
     start = perf_counter()
     while True:
@@ -151,7 +151,7 @@ async def _stream(arm: Arm, request: Body, start: float) -> list[tuple[float, De
             return [(perf_counter() - start, delta) async for delta in deltas]
 
 
-def _read(arm: Arm, heard: list[tuple[float, Delta]], reply: Reply) -> None:
+def _read(arm: Arm, heard: list[tuple[float, Delta]], reply: TimedReply) -> None:
     if not any(delta.finish for _, delta in heard):
         raise arm.http.fault("broke off its reply")
     reply.tokens = reply.shown = sum(delta.tokens for _, delta in heard)
@@ -173,7 +173,7 @@ def _read(arm: Arm, heard: list[tuple[float, Delta]], reply: Reply) -> None:
     reply.awaited = reply.tokens - reply.shown * len(answer) / max(thought + len(text), 1)
 
 
-def _read_report(report: Body, reply: Reply) -> None:
+def _read_report(report: Body, reply: TimedReply) -> None:
     tokens = report["tokens"]
     reply.shown, reply.probe_tokens, reply.reread = (
         tokens["kept"] + tokens["injected"],

@@ -23,10 +23,10 @@ BUNDLED = (
 )
 
 
-def read_requests(path: Path | None, most: int) -> list[Body]:
+def read_requests(path: Path | None, most: int, max_tokens: int | None = None) -> list[Body]:
     """The first `most` of a file, as chats."""
     given = requests_in(path) if path else (asking(Problem("", "", text, ""), "") for text in BUNDLED)
-    if not (requests := [each.as_chat().body for each in islice(given, most)]):
+    if not (requests := [each.as_chat().limited(max_tokens).body for each in islice(given, most)]):
         raise SurefootError(f"{path} has no requests.")
     return requests
 

@@ -1,0 +1,80 @@
+"""What auditing 5% adds to clients' wait, on the real llama.cpp with the player.
+
+python benchmarks/serving/audits.py [--requests 64] [--rounds 3] > benchmarks/results/audits.json
+
+Two clients leave half of the engine's room free, so audits run beside them. Eight keep it full. Every turn has a new
+proxy, so that no audit outlasts its own arm.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+from engines import ROOM, llamacpp, player, servers
+from prometheus_client.parser import text_string_to_metric_families
+
+from surefoot.engines import connect
+from surefoot.jobs.progress import Progress
+from surefoot.serve.bench import arms
+from surefoot.serve.bench.load import Schedule
+from surefoot.serve.bench.workload import read_requests
+
+SHARES = {"steered": 0, "audited": 0.05}
+
+
+async def turn(engine, url, name, schedule):
+    """The waits, and how many audits were finished."""
+    async with arms.opened(engine, url, {name: [f"--audit={SHARES[name]}"]}, None) as (_, arm):
+        await schedule.run([arm], Progress("replies"))
+        async with aiohttp.request("GET", f"{arm.http.name}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+    found = sum(each.value for family in families for each in family.samples if each.name == "surefoot_audits_total")
+    (replies,) = schedule.replies[schedule.loads[0]][name]
+    assert not any(each.error for each in replies)
+    return [each.wait for each in replies], int(found)
+
+
+def compared(waits):
+    def ratio(share, rounds):
+        audited, steered = (np.percentile([waits[name][n] for n in rounds], share) for name in reversed(SHARES))
+        return round(float(audited / steered), 3)
+
+    every = range(len(waits["steered"]))
+    return {
+        f"p{share}": {"ratio": ratio(share, every), "by_round": [ratio(share, [n]) for n in every]}
+        for share in (50, 95)
+    }
+
+
+async def measure(url, requests, args):
+    results = {"requests_an_arm": args.requests * args.rounds}
+    async with connect(url) as engine:
+        for clients in (ROOM // 2, 2 * ROOM):
+            waits, audits = defaultdict(list), 0
+            for number in range(args.rounds):
+                for name in list(SHARES)[:: (-1) ** number]:
+                    own, finished = await turn(engine, url, name, Schedule(requests, args.requests, [clients], 1))
+                    waits[name].append(own)
+                    audits += finished
+            results[f"{clients} clients"] = {"audits_finished": audits} | compared(waits)
+            print(results, file=sys.stderr)
+    return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
+    os.environ["SUREFOOT_API_KEY"] = servers.KEY
+    with tempfile.TemporaryDirectory() as name:
+        folder = player.build(Path(name), 0, player.THOUGHTS)
+        with llamacpp(folder / "player.gguf") as url:
+            requests = read_requests(folder / "problems.jsonl", player.THOUGHTS)
+            print(json.dumps(asyncio.run(measure(url, requests, parser.parse_args())), indent=1))
