@@ -1,8 +1,10 @@
-"""Why a request was not steered or an audit was dropped, and what an operator can do about it."""
+"""Why a request was not steered, and what an operator can do about it."""
 
-_UNDONE = "Nothing, if that is meant."
 REASONS = {
-    "off": ("A client, a setting or a control turned steering off.", f"{_UNDONE} Controls are listed below."),
+    "off": (
+        "A client, a setting or a control turned steering off.",
+        "Nothing, if that is meant. Controls are listed below.",
+    ),
     "guard": (
         "Audits showed too many changed answers for this model and task, so the guard stopped steering it.",
         "Read the changed answers, or fit a policy to this traffic with `surefoot learn`. Then reset the guard below.",

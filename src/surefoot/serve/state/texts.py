@@ -53,6 +53,7 @@ def _marked(choice: ChoiceRecord) -> list[tuple[str, str]]:
         parts += [("text", thought[done:start]), ("after", thought[start:end]), ("injected", thought[end:stop])]
         done = stop
     parts.append(("text", thought[done:]))
+    parts[0] = "text", parts[0][1].lstrip()
     most = LONGEST // max(1, min(len(applied), _MOST_CUTS))
     return [(what, _clipped(text, most)) for what, text in parts if text or what == "injected"]
 

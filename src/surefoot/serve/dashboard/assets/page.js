@@ -1,7 +1,7 @@
 // Fetch the figures, and show each section.
 
 const REFRESH = 10_000;
-const KINDS = { maths: "Mathematics", short: "Short answer", choice: "Multiple choice", call: "Tool call", code: "Code", open: "Open-ended", "": "Not read" };
+const KINDS = { maths: "Mathematics", short: "Short answer", choice: "Multiple choice", call: "Tool call", code: "Code", open: "Open-ended", "": "Forwarded" };
 const kindName = (kind) => KINDS[kind] ?? kind;
 const modelName = (model) => model || "Unknown model";
 const AUDIT = "Start the proxy with `--audit 0.05`.";
@@ -18,14 +18,17 @@ async function call(route, body) {
   return told;
 }
 
-/** Draws a section again only if it has changed, and never from under the keyboard. */
+/** Draws a section again only if it has changed. A button with the focus stays, since the next may do something else. */
 function show(id, ...children) {
   const [node, fresh] = [$(id), el("div", children)];
-  if (drawn.get(id)?.isEqualNode(fresh) || node.contains(document.activeElement)) return;
+  const stops = () => [...node.querySelectorAll("summary, [tabindex]")];
+  const focused = stops().indexOf(document.activeElement);
+  if (drawn.get(id)?.isEqualNode(fresh) || (focused < 0 && node.contains(document.activeElement))) return;
   drawn.set(id, fresh.cloneNode(true));
   const open = [...node.querySelectorAll("details")].map((each) => each.open);
   node.replaceChildren(...fresh.childNodes);
   node.querySelectorAll("details").forEach((each, index) => (each.open ||= open[index]));
+  stops()[focused]?.focus({ preventScroll: true });
 }
 
 /** A choice that is no longer on offer stays, so that a control never goes to another subject than was picked. */
@@ -90,7 +93,9 @@ function notices({ controls, guards, replicas, state }) {
   const down = replicas.filter((each) => !each.up).length;
   return [
     controls.some((each) => each.scope === "all" && each.now === "off") && "Steering is off for everything, by a control.",
-    ...guards.filter((each) => each.off).map((each) => `The guard has stopped steering ${each.model}, ${kindName(each.kind).toLowerCase()}.`),
+    ...guards
+      .filter((each) => each.off || each.max_loss)
+      .map((each) => `The guard has ${each.off ? "stopped" : "tightened the"} steering for ${each.model}, ${kindName(each.kind).toLowerCase()}.`),
     down && `${down} of ${several(replicas.length, "replica")} can’t be reached.`,
     state.fault && `The state can’t be written (${state.fault}), so these figures and the guards are behind. Requests are still served.`,
   ].map((text) => text && el("p.notice", text));
@@ -100,7 +105,8 @@ function guardTag(guard, auditing) {
   if (guard?.off) return el("span.tag.bad", "Stopped");
   if (guard?.max_loss) return el("span.tag.warn", `Tightened to ${percent(guard.max_loss)}`);
   if (!guard || !auditing) return "–";
-  return [el("span.tag.good", `Holds ${percent(guard.limit)}`), " ", el("span.faint", `evidence ${percent(guard.evidence, 0)}`)];
+  const progress = guard.audits ? `${percent(guard.evidence, 0)} of the way to a step` : "no evidence yet";
+  return [el("span.tag", `Limit ${percent(guard.limit)}`), " ", el("span.faint", progress)];
 }
 
 function tasks({ tasks, guards, settings }) {

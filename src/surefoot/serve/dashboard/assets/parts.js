@@ -39,6 +39,6 @@ function meter(share) {
 
 function table(label, heads, rows) {
   const head = el("thead", el("tr", heads.map((name) => filled(el("th", name), { scope: "col" }, []))));
-  const body = el("tbody", rows.map((cells) => el("tr", cells.map((cell) => el("td", cell)))));
+  const body = el("tbody", rows.map((cells) => el("tr", cells.map((cell, index) => filled(el("td", cell), { "data-head": heads[index] }, [])))));
   return scrolling(el("div.wide", el("table", head, body)), label);
 }
