@@ -11,6 +11,8 @@ ENV PATH=/opt/surefoot/bin:$PATH SUREFOOT_HOST=0.0.0.0 SUREFOOT_PORT=8400
 RUN useradd --uid 10001 --create-home surefoot
 USER 10001
 WORKDIR /home/surefoot
+# The state goes here. A volume that is mounted on the folder takes its owner.
+RUN mkdir -p -m 700 .local/state/surefoot
 EXPOSE 8400
 HEALTHCHECK CMD ["python", "-c", "import os, urllib.request as u; u.urlopen(f'http://127.0.0.1:{os.environ[\"SUREFOOT_PORT\"]}/health', timeout=5)"]
 ENTRYPOINT ["surefoot", "serve"]

@@ -12,7 +12,7 @@ import click
 
 from surefoot.cli.shared import options
 from surefoot.cli.shared.options import setting
-from surefoot.cli.shared.terminal import show
+from surefoot.cli.shared.terminal import notify, show
 from surefoot.errors import SurefootError
 
 _HISTORY = 20
@@ -107,3 +107,5 @@ def command(wish: str | None, state: str | None, port: int, as_json: bool, **giv
                 click.echo(json.dumps({"change": change and change.as_fields()}) if as_json else "It was so already.")
     except sqlite3.Error as error:
         raise SurefootError(f"Can't use the state in {file}: {error}.") from error
+    if not Path(f"{file.resolve()}-wal").exists():  # the last to close the file takes that away
+        notify(f"No proxy is using {file} now. To reach one that runs, give its --port or --state.")
