@@ -1,9 +1,8 @@
 import os
-import shutil
 
+import browsers
 import pytest
 from hypothesis import settings
-from selenium import webdriver
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.load_profile("seeded")
@@ -23,16 +22,7 @@ def own_settings(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
-    if not (program and driver):
+    if not (browsers.PROGRAM and browsers.DRIVER):
         pytest.skip("chromium and chromedriver are not on the PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    quiet = ("background-networking", "component-update", "sync", "quic", "gpu", "dev-shm-usage")
-    for flag in ("--headless", "--no-first-run", "--window-size=1280,900", *(f"--disable-{each}" for each in quiet)):
-        options.add_argument(flag)
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+    with browsers.chromium() as opened:
         yield opened

@@ -22,11 +22,11 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @asynccontextmanager
-async def running(tmp_path, *flags):
+async def running(tmp_path, *flags, **variables):
     log = tmp_path / "log"
     with log.open("wb") as file:
         process = await asyncio.create_subprocess_exec(
-            *COMMAND, "--port=0", *flags, stderr=file, start_new_session=True, cwd=tmp_path
+            *COMMAND, "--port=0", *flags, stderr=file, start_new_session=True, cwd=tmp_path, env=os.environ | variables
         )
     try:
         async with session() as http:
