@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from fickle import ADMIN, Fickle, audited, bearer, events, metric, order
-from harness import serving, until
+from harness import serving
 from parts import QUESTION
 from test_command import running
 
@@ -40,18 +40,17 @@ async def test_sums_guards_and_controls_are_shared_by_workers_and_survive_kill_9
         flags = f"--upstream={upstream.url}", port, "--preset=paper"
         async with running(tmp_path, *flags, "--workers=2", "--audit=1", **home) as proxy:
             await proxy.logged("upstream", 2)
-            cut = 0
+            said = []
             while len(events(proxy, "guard")) < 2:
-                cut += sum(bool(got.reports) for got in await asyncio.gather(*(proxy.ask(QUESTION) for _ in range(4))))
-                assert cut < 100
-                await until(lambda made=cut: len(events(proxy, "audit")) == made)
+                said += [got.said[0] for got in await asyncio.gather(*(proxy.ask(QUESTION) for _ in range(4)))]
+                assert len(said) < 100
+                await proxy.logged("audit", cut := said.count("steered"))
             assert CliRunner(env=home).invoke(controls.command, ["off", "--model=other", port]).exit_code == 0
             await proxy.logged("control", 2)
             replies = await asyncio.gather(*(proxy.ask(QUESTION, model=name) for name in ("toy", "other") * 4))
             assert [got.said[1] for got in replies] == ["guard", "off"] * 4
-            await proxy.logged(count=cut + 8)
-            asked = len(events(proxy, "request"))
-            before = await proxy.shown(when=lambda told: told["total"]["answers"] == asked)
+            sums = len(said) + 8, cut
+            before = await proxy.shown(when=lambda told: (told["total"]["answers"], told["total"]["audits"]) == sums)
             savings = await proxy.shown("savings")
             os.killpg(proxy.process.pid, signal.SIGKILL)
         assert (before["total"]["changed"], [each["steps"] for each in before["guards"]]) == (cut, [1])
