@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from surefoot.engines import connect
 from surefoot.jobs.progress import Progress
 from surefoot.serve.bench import arms
-from surefoot.serve.bench.load import Schedule
+from surefoot.serve.bench.load import LoadPlan
 from surefoot.serve.bench.workload import read_requests
 
 SHARES = {"steered": 0, "audited": 0.05}
@@ -60,7 +60,7 @@ async def measure(url, requests, args):
             waits, audits = defaultdict(list), 0
             for number in range(args.rounds):
                 for name in list(SHARES)[:: (-1) ** number]:
-                    own, finished = await turn(engine, url, name, Schedule(requests, args.requests, [clients], 1))
+                    own, finished = await turn(engine, url, name, LoadPlan(requests, args.requests, [clients], 1))
                     waits[name].append(own)
                     audits += finished
             results[f"{clients} clients"] = {"audits_finished": audits} | compared(waits)

@@ -17,7 +17,7 @@ from surefoot.errors import SurefootError
 from surefoot.jobs.progress import Progress
 from surefoot.serve.bench import arms, load
 from surefoot.serve.bench.figures import summarise
-from surefoot.serve.bench.load import Schedule, TimedReply
+from surefoot.serve.bench.load import LoadPlan, TimedReply
 from surefoot.serve.bench.workload import fresh, read_requests
 
 CHAT = {"messages": [{"role": "user", "content": QUESTION}]}
@@ -99,7 +99,7 @@ async def test_a_refusal_is_sent_again_and_a_broken_reply_is_an_error(monkeypatc
 async def test_it_gives_up_on_an_engine_that_keeps_failing():
     async with direct() as (upstream, (arm, _)):
         upstream.broken["/v1/chat/completions"] = 500
-        plan = Schedule([CHAT], 100, [2], 1)
+        plan = LoadPlan([CHAT], 100, [2], 1)
         with pytest.raises(SurefootError, match="first request of the arm 'direct' failed"):
             await plan.run([arm], Progress())
         with pytest.raises(SurefootError, match="23 requests on end"):
@@ -118,7 +118,7 @@ async def test_neither_the_ramp_nor_the_drain_is_measured(monkeypatch):
         return reply
 
     monkeypatch.setattr(load, "ask", ask)
-    plan = Schedule([CHAT] * 3, 3, [8], 1)
+    plan = LoadPlan([CHAT] * 3, 3, [8], 1)
     taking = asyncio.create_task(plan._take(plan.stints([arms.Arm("direct", None, {})])[0], Progress()))
     while not taking.done():
         if len(queue) == 8:
@@ -132,7 +132,7 @@ async def test_neither_the_ramp_nor_the_drain_is_measured(monkeypatch):
 
 def test_arms_take_turns_on_the_same_requests():
     three = [arms.Arm(name, None, {}) for name in ("direct", "steered", "watched")]
-    turns = [(t.clients, t.arm.name[0], *t.measured) for t in Schedule([CHAT] * 2, 2, [1, 4], 2).stints(three)]
+    turns = [(t.clients, t.arm.name[0], *t.measured) for t in LoadPlan([CHAT] * 2, 2, [1, 4], 2).stints(three)]
     assert turns[:6] == [(1, "d", 0), (1, "s", 0), (1, "w", 0), (1, "s", 1), (1, "w", 1), (1, "d", 1)]
     assert turns[6:] == [(4, "d", 0, 1), (4, "s", 0, 1), (4, "s", 1, 0), (4, "d", 1, 0)]
 

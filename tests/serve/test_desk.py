@@ -7,7 +7,7 @@ import pytest
 
 from surefoot.serve.admission.chats import names_of
 from surefoot.serve.admission.desk import Desk
-from surefoot.serve.admission.messages import Ask, Gauged, Granted, Leave, Refused, Revoked, State, Turn
+from surefoot.serve.admission.messages import Ask, Gauged, Granted, Leave, Precedence, Refused, Revoked, State
 from surefoot.serve.admission.room import Room
 from surefoot.serve.replicas.cut_cost import HALF_LIFE, CutCost, Size
 
@@ -42,7 +42,7 @@ def test_no_lane_is_ever_overfull_nor_idle_while_one_waits_for_it(seed):
     for _ in range(400):
         worker, roll = chance.choice(workers), chance.random()
         if roll < 0.55:
-            lanes, turn = chance.sample("abc", chance.randint(1, 3)), chance.choice([*Turn, Turn.NEW])
+            lanes, turn = chance.sample("abc", chance.randint(1, 3)), chance.choice([*Precedence, Precedence.NEW])
             chats = {"follows": chance.choice("xyz"), "chat": chance.choice("xyz")}
             waiting[worker, worker.ask(lanes, 2, turn=turn, client=chance.choice("pq"), **chats)] = lanes, turn
         elif roll < 0.98 and (seated or waiting):
@@ -62,7 +62,7 @@ def test_no_lane_is_ever_overfull_nor_idle_while_one_waits_for_it(seed):
             each.heard.clear()
         used = Counter(seated.values())
         assert max(used.values(), default=0) <= 2 and len(waiting) <= 12
-        assert all(used[lane] == 2 for lanes, turn in waiting.values() if turn != Turn.SPARE for lane in lanes)
+        assert all(used[lane] == 2 for lanes, turn in waiting.values() if turn != Precedence.SPARE for lane in lanes)
 
 
 def test_a_client_with_many_requests_does_not_keep_another_out():
@@ -87,8 +87,8 @@ def test_a_wait_that_would_be_too_long_is_refused_at_once(monkeypatch):
 
 def test_a_begun_reply_goes_first_and_spare_work_gives_way():
     worker = Worker(Desk(None, 9))
-    spare, later = (worker.ask(turn=Turn.SPARE, patience=None) for _ in range(2))
-    new, newer, begun = worker.ask(), worker.ask(), worker.ask(turn=Turn.BEGUN, patience=None)
+    spare, later = (worker.ask(turn=Precedence.SPARE, patience=None) for _ in range(2))
+    new, newer, begun = worker.ask(), worker.ask(), worker.ask(turn=Precedence.BEGUN, patience=None)
     for number in (new, begun, newer):
         worker.leave(number)
     assert (worker.ids(), worker.ids(Revoked)) == ([spare, new, begun, newer, later], [spare])
@@ -114,6 +114,7 @@ def test_with_a_room_of_0_nothing_is_held_and_no_queue_is_minded():
 def follow(capacity, clients, others=lambda _: 0, seconds=400):
     """Each second, the proxy's requests that run and those that wait in the engine."""
     room, history = Room(), []
+    room.read(0, 0, 0, False, 0)
     for now in range(seconds):
         seated = min(clients, room.size or clients)
         running = min(capacity(now), seated + others(now))
@@ -125,8 +126,19 @@ def follow(capacity, clients, others=lambda _: 0, seconds=400):
 @pytest.mark.parametrize("capacity", [1, 4, 256])
 def test_the_room_is_found_and_seldom_tried_again(capacity):
     room, history = follow(lambda _: capacity, 4 * capacity)
-    assert room.size == capacity and all(ours == capacity for ours, _ in history)
-    assert sum(bool(waiting) for _, waiting in history[3:]) < 0.04 * len(history)
+    assert room.size == capacity and all(ours == capacity for ours, _ in history[5:])
+    assert sum(bool(waiting) for _, waiting in history[8:]) < 0.04 * len(history)
+
+
+def test_a_batch_that_comes_at_once_is_not_poured_into_the_engines_queue():
+    assert max(waiting for _, waiting in follow(lambda _: 100, 5000)[1]) < 100
+
+
+def test_a_load_that_grows_is_never_held():
+    room = Room()
+    for now, seated in enumerate((0, 5, 9, 16, 30, 2, 50)):
+        assert seated <= (room.size or 0)
+        room.read(seated, 0, seated, False, now)
 
 
 def test_the_room_comes_back_soon_after_long_prompts_took_the_memory():

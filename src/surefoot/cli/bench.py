@@ -23,7 +23,7 @@ from surefoot.records import atomic
 from surefoot.records.outputs import claimed
 from surefoot.serve.bench import arms
 from surefoot.serve.bench.figures import Figures, summarise
-from surefoot.serve.bench.load import Schedule
+from surefoot.serve.bench.load import LoadPlan
 from surefoot.serve.bench.workload import read_requests
 from surefoot.text.formats import OWN
 
@@ -68,7 +68,7 @@ def command(ctx: click.Context, /, file: Path | None, plot: Path | None, as_json
     if (limit := given["max_tokens"]) is not None:
         Sampling(max_tokens=limit)  # which checks it
     requests = read_requests(file, given["requests"], limit)
-    plan = Schedule(requests, given["requests"], _loads(given["clients"]), given["rounds"])
+    plan = LoadPlan(requests, given["requests"], _loads(given["clients"]), given["rounds"])
     steering = {name: given[name] for name in options.STEERING}
     proxies = arms.proxy_flags(steering, _flags(given["more"], given["room"]), given["overhead"])
     with ExitStack() as stack:
@@ -112,7 +112,7 @@ def _flags(more: tuple[str, ...], room: int | None) -> list[str]:
         raise SurefootError(f"--serve can't be read: {str(error).lower()}.") from error
 
 
-async def _measure(plan: Schedule, proxies: dict[str, list[str]], given: dict[str, Any]) -> Figures:
+async def _measure(plan: LoadPlan, proxies: dict[str, list[str]], given: dict[str, Any]) -> Figures:
     async with connect(given["engine"], given["model"], notify=notify) as engine:
         assert isinstance(engine, ServerEngine)
         room = given["room"] or engine.slots

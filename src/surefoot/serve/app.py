@@ -14,7 +14,7 @@ from aiohttp import web
 from surefoot.audit.judge import open_referee
 from surefoot.errors import EngineError, SurefootError
 from surefoot.serve.admission.desk import Desk
-from surefoot.serve.admission.gauges import read_gauges
+from surefoot.serve.admission.gauges import read_gauges, tell
 from surefoot.serve.admission.seats import Admission
 from surefoot.serve.apis import api_of
 from surefoot.serve.auditing.audit_record import AuditRecord
@@ -191,6 +191,8 @@ class Proxy:
             self.metrics.up.labels(http.name).set(float("nan"))  # with several workers it can't be taken away
             self.log.event("upstream_removed", upstream=http.name)
             return
+        if replica.loads:
+            tell(self.admission, replica, replica.loads)
         self.metrics.up.labels(_EMBEDDED if self.settings.model else http.name).set(http.up)
         self.store.note_models({name: card.name for name, card in replica.cards.items()})
         models = sorted({card.name for card in replica.cards.values()})

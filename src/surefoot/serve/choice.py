@@ -5,14 +5,14 @@ from typing import NamedTuple
 from surefoot.presets import Steering
 from surefoot.serve.models import Models
 from surefoot.serve.observe.request_record import RequestRecord
-from surefoot.serve.state.rules import Rules, Subject
+from surefoot.serve.state.rules import Overrides, Subject
 
 
 class Choice(NamedTuple):
     steering: Steering
     operators: Steering | None
     """What a request for the model gets if nothing is asked for or set for its client."""
-    rules: Rules
+    rules: Overrides
 
     def guarded(self, record: RequestRecord) -> Steering | None:
         """Once the record has its kind of task. None if the guard has stopped steering that."""
@@ -25,7 +25,9 @@ class Choice(NamedTuple):
         return guard.applied(steering)
 
 
-def choose(models: Models, rules: Rules, names: list[str], record: RequestRecord, wish: str | None) -> Choice | None:
+def choose(
+    models: Models, rules: Overrides, names: list[str], record: RequestRecord, wish: str | None
+) -> Choice | None:
     """For the record's model, which goes by `names`, and its client. None if steering is off."""
     if models.is_kept_off(names) and Subject("model", record.model) not in rules.controls:
         return None

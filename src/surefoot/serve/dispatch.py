@@ -17,11 +17,11 @@ from surefoot.presets import OFF, check_choice
 from surefoot.run.capabilities import Unsteerable
 from surefoot.run.tasks import aside
 from surefoot.serve.admission.chats import names_of
-from surefoot.serve.admission.messages import Turn
+from surefoot.serve.admission.messages import Precedence
 from surefoot.serve.admission.seats import Admission, Places, Seat
 from surefoot.serve.apis import STEERED
 from surefoot.serve.apis.base import ClientRequest
-from surefoot.serve.auditing.auditor import Job
+from surefoot.serve.auditing.auditor import AuditJob
 from surefoot.serve.bodies import STEERED_BYTES, Received, receive
 from surefoot.serve.choice import Choice, choose
 from surefoot.serve.client import PRESET, Client, passed_on
@@ -37,7 +37,7 @@ from surefoot.serve.replicas.lists import merged_list
 from surefoot.serve.replicas.replica import Place, Replica, least_loaded
 from surefoot.serve.replicas.stored import keeper, response_id
 from surefoot.serve.settings import Settings
-from surefoot.serve.state.rules import Rules
+from surefoot.serve.state.rules import Overrides
 from surefoot.serve.steering import SteeredReply
 
 _READ_AT_ONCE = 64 << 10  # bytes; more is read in a thread, which Python code shares with the streams
@@ -50,7 +50,7 @@ class Dispatch:
         fleet: Fleet,
         admission: Admission,
         models: Models,
-        rules: Rules,
+        rules: Overrides,
         client: Client,
         record: RequestRecord,
     ) -> None:
@@ -61,7 +61,7 @@ class Dispatch:
         self._places: list[Place] = []
         self._body: Body = {}
         self._streams = False
-        self.audit: Job | None = None
+        self.audit: AuditJob | None = None
         given = client.request.headers
         record.client = client_of(key_of(given) or given.get("Authorization", "").partition(" ")[2])
         self.afterwards: Callable[[asyncio.Lock], Awaitable[None]] | None = None
@@ -130,7 +130,7 @@ class Dispatch:
         seat.chat = names_of(body, self._record.client)
         self._client.on_stall.append(seat.stand_up)
         try:
-            await seat.take(Turn.NEW, self._settings.timeout * (1 if self._streams else WHOLE_REPLY))
+            await seat.take(Precedence.NEW, self._settings.timeout * (1 if self._streams else WHOLE_REPLY))
         except ProxyError:
             self._record.status, self._record.reason = "refused", None
             raise
@@ -219,7 +219,7 @@ class Dispatch:
                 await self._sit_down(places)
             elif found:
                 self._seat.places = places
-                await self._seat.take(Turn.BEGUN)
+                await self._seat.take(Precedence.BEGUN)
         client.say(self._record.status, self._record.reason)
         seat = self._seat
         await forward(client, replicas, self._headers, data, self._record, streams=streams, shadow=shadow, seat=seat)

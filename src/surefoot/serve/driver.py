@@ -22,7 +22,7 @@ from surefoot.errors import EngineError
 from surefoot.presets import Steering
 from surefoot.run.capabilities import Unsteerable
 from surefoot.run.driver import Driver
-from surefoot.serve.admission.messages import Turn
+from surefoot.serve.admission.messages import Precedence
 from surefoot.serve.admission.seats import Seat
 from surefoot.serve.apis.base import Api, ClientRequest, Ending
 from surefoot.serve.auditing.answers import Gathered
@@ -58,6 +58,7 @@ class ProxyDriver(Driver):
         self._shared, self._client, self._api, self.parser = shared, shared.client, shared.api, parser
         self.request = replace(request, can_move=self._can_move)
         self.failed: list[Replica] = []
+        self.was_busy = False
         self.waits: list[float] = []
         """Seconds from each resume to its first token."""
         self._fields: tuple[str, ...] = ()
@@ -87,12 +88,12 @@ class ProxyDriver(Driver):
     async def _move(self) -> None:
         """Give up on this replica. If all have failed, one of them gets another try."""
         self.failed.append(self.replica)
-        await self.seat.take(Turn.BEGUN, failed=self.failed)
+        await self.seat.take(Precedence.BEGUN, failed=self.failed)
         self._take_place()
 
     async def sit_down(self) -> None:
         """For a further choice, which goes where the first has left the prompt in the cache."""
-        await self.seat.take(Turn.NEW, stay=True)
+        await self.seat.take(Precedence.NEW, stay=True)
         self._take_place()
 
     async def prepare(self) -> str | None:
@@ -189,11 +190,12 @@ class ProxyDriver(Driver):
             self._transcript.controller.thought.format.ending,
         ):
             raise Declined(self.request.structured)
-        state, seconds, wait = self.seat.state, monotonic() - self._first_token, 0.0
+        state, seconds, wait = self.seat.state, monotonic() - self._first_token + self.seat.waited, 0.0
         if call.queues or order.purpose == "probe":  # whose slot is free for a moment before the reply goes on
             wait = self._cost.queue_wait() if state.wait is None else state.wait
         size = self._size()
         if not (self.seat.held and self._cost.is_worth_it(order.purpose, seconds, size, wait, state.full)):
+            self.was_busy = True
             raise Declined("busy")
 
     def _size(self) -> Size:

@@ -7,7 +7,7 @@ from multidict import CIMultiDict
 from surefoot.engines.http import Exchange
 from surefoot.engines.token_ids import RANK
 from surefoot.errors import EngineError, UnreachableError
-from surefoot.serve.admission.messages import Turn
+from surefoot.serve.admission.messages import Precedence
 from surefoot.serve.admission.seats import Seat
 from surefoot.serve.client import Client
 from surefoot.serve.observe.request_record import RequestRecord
@@ -55,7 +55,7 @@ async def forward(
                 raise
             record.moves += 1
             if seat:
-                await seat.take(Turn.BEGUN, failed=failed)
+                await seat.take(Precedence.BEGUN, failed=failed)
         finally:
             exchange.close()
 

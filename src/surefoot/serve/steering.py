@@ -13,7 +13,7 @@ from surefoot.serve.admission.seats import Seat
 from surefoot.serve.apis.base import ClientRequest, encode
 from surefoot.serve.auditing.answers import Gathered
 from surefoot.serve.auditing.audit_record import AuditRecord
-from surefoot.serve.auditing.auditor import Job
+from surefoot.serve.auditing.auditor import AuditJob
 from surefoot.serve.auditing.finish import Fork, unseeded
 from surefoot.serve.choice import Choice
 from surefoot.serve.client import Client, passed_on
@@ -131,7 +131,7 @@ class SteeredReply:
         elif record.status == "watched":
             record.reason = self._why_not(generations)
 
-    def audit(self) -> Job | None:
+    def audit(self) -> AuditJob | None:
         """Of the first choice that was cut, once the reply is whole."""
         driver = next((each for each in self._drivers if each.generation.cuts), None)
         if not (driver and driver.gathered):
@@ -141,13 +141,17 @@ class SteeredReply:
         fork = Fork(unseeded(driver.request), driver.parser, shared.request.stops, filed, text, generation.before_cuts)
         answer = driver.gathered.answer(generation.finish, generation.ledger.total)
         done = AuditRecord(self._record, driver.request.choice, shared.steering, answer)
-        return Job(done, fork.within(driver.engine), driver.seat.beside(), self._client.request.content.total_bytes)
+        return AuditJob(
+            done, fork.within(driver.engine), driver.seat.beside(), self._client.request.content.total_bytes
+        )
 
     def _why_not(self, generations: list[Generation]) -> str:
         if any(each.transcript.failure for each in generations):
             return "failure"
         if declined := [status for choice in self._record.choices for _, status in choice.acts()]:
             return next((each for each in reversed(declined) if each != "late"), "late")  # which may follow any other
+        if any(each.was_busy for each in self._drivers):  # a probe that was not made is no decision
+            return "busy"
         if not any(each.transcript.thought for each in generations):
             return "no_thinking"
         return "open_request" if is_open(self._drivers[0].policy, self._record.request) else "nothing_to_skip"

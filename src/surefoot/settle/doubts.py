@@ -30,8 +30,8 @@ class Doubt(NamedTuple):
         return grounds @ self.weights + self.bias > 0
 
 
-class Audited(NamedTuple):
-    """Endings of one kind of request, oldest first. Each array has a row for each."""
+class Endings(NamedTuple):
+    """The audited ones of one kind of request, oldest first. Each array has a row for each."""
 
     grounds: NDArray[Any]
     excess: NDArray[Any]
@@ -43,7 +43,7 @@ class Audited(NamedTuple):
 
 @dataclass
 class Doubts:
-    audited: dict[Kind, Audited] = field(default_factory=dict)
+    audited: dict[Kind, Endings] = field(default_factory=dict)
     held: Mapping[Kind, Doubt] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
@@ -58,7 +58,7 @@ class Doubts:
                 raise SurefootError(f"The doubts {path} use features that this release lacks: upgrade surefoot.")
             audited, held = {}, {}
             for kind in header["kinds"]:
-                audited[kind] = own = Audited(*(arrays[f"{kind}.{name}"] for name in Audited._fields))
+                audited[kind] = own = Endings(*(arrays[f"{kind}.{name}"] for name in Endings._fields))
                 archive.require(own.grounds.shape[1:] == (SIZE,))
                 archive.require(all(each.shape == own.grounds.shape[:1] for each in own[1:]))
                 if (doubt := arrays.get(f"{kind}.doubt")) is not None:

@@ -14,7 +14,7 @@ from surefoot.learn.policy.examples import FOLDS
 from surefoot.learn.policy.refitting import near
 from surefoot.records.locks import locked_file
 from surefoot.report import intervals
-from surefoot.settle.doubts import SIZE, Audited, Doubt, Doubts
+from surefoot.settle.doubts import SIZE, Doubt, Doubts, Endings
 
 TOO_OFTEN = 0.1
 """The share of answers that endings must clearly change, beyond noise, for their like to be held back."""
@@ -24,7 +24,7 @@ _MARKS = (0.15, 0.3, 0.5)  # chances of a change above which to hold, the most c
 _RIDGE = 10.0
 
 
-def doubt_of(audited: Audited) -> Doubt | None:
+def doubt_of(audited: Endings) -> Doubt | None:
     """It must hold for requests that its fit did not see. One that is sent many times counts once."""
     _, problems, counts = np.unique(audited.problems, return_inverse=True, return_counts=True)
     weights, folds = 1 / counts[problems], audited.problems % FOLDS
@@ -55,14 +55,14 @@ def taught(doubts: Doubts, endings: Iterable[dict[str, Any]]) -> Doubts:
         match ending:
             case {"kind": kind, "grounds": list(), "excess": float(), "problems": int(), "ids": int()}:
                 if kind in KINDS and len(ending["grounds"]) == SIZE and np.isfinite(ending["grounds"]).all():
-                    new[kind].append(tuple(ending[name] for name in Audited._fields))
+                    new[kind].append(tuple(ending[name] for name in Endings._fields))
     audited, held = dict(doubts.audited), dict(doubts.held)
     for kind, rows in new.items():
         parts = [audited[kind]] if kind in audited else []
-        parts.append(Audited(*map(np.array, zip(*rows, strict=True))))
-        whole = Audited(*map(np.concatenate, zip(*parts, strict=True)))
+        parts.append(Endings(*map(np.array, zip(*rows, strict=True))))
+        whole = Endings(*map(np.concatenate, zip(*parts, strict=True)))
         kept = np.sort(np.unique(whole.ids, return_index=True)[1])[-MOST_AUDITS:]
-        audited[kind] = Audited(whole.grounds[kept].astype(np.float32), *(each[kept] for each in whole[1:]))
+        audited[kind] = Endings(whole.grounds[kept].astype(np.float32), *(each[kept] for each in whole[1:]))
         held.pop(kind, None)
         if doubt := doubt_of(audited[kind]):
             held[kind] = doubt

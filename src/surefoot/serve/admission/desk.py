@@ -9,7 +9,7 @@ from itertools import chain, islice
 from time import monotonic
 from typing import NamedTuple
 
-from surefoot.serve.admission.messages import Ask, Granted, Leave, Refused, Revoked, State, ToDesk, ToWorker, Turn
+from surefoot.serve.admission.messages import Ask, Granted, Leave, Precedence, Refused, Revoked, State, ToDesk, ToWorker
 from surefoot.serve.admission.room import Room
 
 Worker = Callable[[ToWorker], None]
@@ -21,7 +21,7 @@ _UNKNOWN_HOLD = 60.0
 
 
 class _Queue(NamedTuple):
-    turn: Turn
+    turn: Precedence
     client: str
     lanes: frozenset[str]
     bounded: bool
@@ -90,7 +90,7 @@ class Desk:
                 lane.room.forget()
             else:
                 wanted = self._room is None and any(
-                    message.lane in queue.lanes for queue in self._queues if queue.turn != Turn.SPARE
+                    message.lane in queue.lanes for queue in self._queues if queue.turn != Precedence.SPARE
                 )
                 lane.room.read(message.running, message.waiting, len(lane.seated), wanted, lane.read_at)
             while lane.room.queued and lane.spare:
@@ -105,8 +105,8 @@ class Desk:
     def _size(self, lane: _Lane) -> int | None:
         return lane.room.size if self._room is None else self._room or None
 
-    def _admits(self, lane: _Lane, turn: Turn) -> bool:
-        if turn == Turn.SPARE and (lane.room.queued or len(lane.spare) > len(lane.seated) / 8):
+    def _admits(self, lane: _Lane, turn: Precedence) -> bool:
+        if turn == Precedence.SPARE and (lane.room.queued or len(lane.spare) > len(lane.seated) / 8):
             return False
         return len(lane.seated) < (self._size(lane) or math.inf)
 
@@ -131,7 +131,7 @@ class Desk:
     def _choose(self, ticket: _Ticket, lanes: list[_Lane]) -> _Lane | None:
         turn = ticket.ask.turn
         free = [lane for lane in lanes if self._admits(lane, turn)]
-        if not free and turn != Turn.SPARE and (lent := next((lane for lane in lanes if lane.spare), None)):
+        if not free and turn != Precedence.SPARE and (lent := next((lane for lane in lanes if lane.spare), None)):
             self._revoke(lent)
             free = [lent] * self._admits(lent, turn)
         home = self._lanes.get(self._homes.get(ticket.ask.follows, ""))
@@ -154,7 +154,7 @@ class Desk:
         refused.worker(Refused(refused.ask.id, min(_LONGEST_RETRY, math.ceil(seconds))))
 
     def _fill(self, lane: _Lane) -> None:
-        while self._queues and self._admits(lane, Turn.NEW) and (ticket := self._next(lane)):
+        while self._queues and self._admits(lane, Precedence.NEW) and (ticket := self._next(lane)):
             self._dequeue(ticket)
             self._seat(ticket, lane)
         self._tell(lane)
@@ -181,7 +181,7 @@ class Desk:
     def _seat(self, ticket: _Ticket, lane: _Lane) -> None:
         ask, ticket.lane, ticket.seated_at = ticket.ask, lane, monotonic()
         lane.seated.add(ticket)
-        if ask.turn == Turn.SPARE:
+        if ask.turn == Precedence.SPARE:
             lane.spare.add(ticket)
         self._held[ask.client] += 1
         if ask.chat:
@@ -218,7 +218,7 @@ class Desk:
         room, wait = lane.room, 0.0 if self._room == 0 else None
         if lane.gauged:
             wait = room.queued * (lane.hold or _UNKNOWN_HOLD) / max(1, room.running)
-        full = bool(room.queued) or not self._admits(lane, Turn.NEW)
+        full = bool(room.queued) or not self._admits(lane, Precedence.NEW)
         if (state := State(lane.state.lane, self._size(lane), full, wait, lane.read_at)) != lane.state:
             lane.state = state
             for worker in self._tickets:

@@ -3,6 +3,7 @@
 import asyncio
 from time import monotonic
 
+from surefoot.engines.server import Load
 from surefoot.serve.admission.messages import Gauged
 from surefoot.serve.admission.seats import Admission
 from surefoot.serve.replicas.fleet import Fleet
@@ -11,15 +12,18 @@ from surefoot.serve.replicas.replica import Replica
 SECONDS = 1.0
 
 
+def tell(admission: Admission, replica: Replica, loads: list[Load]) -> None:
+    lanes = replica.own_lanes()
+    for number, lane in enumerate(lanes):
+        admission.send(Gauged(lane.name, *(loads[number][:2] if len(loads) == len(lanes) else ())))
+
+
 async def read_gauges(fleet: Fleet, admission: Admission) -> None:
     reading: set[Replica] = set()
 
     async def read(replica: Replica) -> None:
-        lanes = replica.own_lanes()
-        loads = await replica.read_loads(fleet.headers)
+        tell(admission, replica, await replica.read_loads(fleet.headers))
         reading.remove(replica)
-        for number, lane in enumerate(lanes):
-            admission.send(Gauged(lane.name, *(loads[number][:2] if len(loads) == len(lanes) else ())))
 
     def is_due(replica: Replica) -> bool:
         state = admission.states.get(replica.own_lanes()[0].name)

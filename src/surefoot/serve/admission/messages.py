@@ -5,7 +5,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 
-class Turn(IntEnum):
+class Precedence(IntEnum):
     BEGUN = 0
     """A reply that has had a seat, and needs another."""
     NEW = 1
@@ -20,7 +20,7 @@ class Ask(Struct, tag=True):
     lanes: dict[str, int | None]
     """The best first, each with its room if its engine tells."""
     since: float
-    turn: Turn = Turn.NEW
+    turn: Precedence = Precedence.NEW
     client: str = ""
     patience: float | None = None
     """Without any, it is never refused."""

@@ -3,11 +3,13 @@
 import math
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 128.0
+_FIRST_ROOM = 8
 
 
 class Room:
     """It is learned from the engine's gauges, since memory and other clients may leave less than any setting says.
 
+    It starts small and doubles, or a batch that came all at once would go into the engine's queue, and never be cut.
     Too little room wastes the engine. So while requests wait, one more is tried now and then, and then twice as many.
     """
 
@@ -38,6 +40,8 @@ class Room:
             self._pause = min(_LONGEST_PAUSE, 4 * self._pause) if self._step and ours == self._found else self._pause
             self._pause = self._pause if ours == self._found else _FIRST_PAUSE
             self._found, self._step, self._try_at = ours, 0, now + self._pause
+        elif self._found is None:  # it stays ahead of a load that grows, so that only a burst has to wait
+            self._learned = max(self._learned or _FIRST_ROOM, 2 * (seated - waiting) * (not queued))
         elif not waiting:
             grows = wanted and self._learned and now >= self._try_at and self._learned < (self.most or math.inf)
             self._step = max(1, 2 * self._step) if grows else 0
@@ -46,4 +50,4 @@ class Room:
 
     def forget(self) -> None:
         """Its gauges can't be read any more."""
-        self._learned, self.queued, self._waiting, self._step = None, 0, 0, 0
+        self._learned, self._found, self.queued, self._waiting, self._step = None, None, 0, 0, 0

@@ -11,7 +11,7 @@ import msgspec
 
 from surefoot.serve.admission import hall
 from surefoot.serve.admission.desk import Desk
-from surefoot.serve.admission.messages import Ask, Granted, Leave, Refused, State, ToDesk, ToWorker, Turn
+from surefoot.serve.admission.messages import Ask, Granted, Leave, Precedence, Refused, State, ToDesk, ToWorker
 from surefoot.serve.errors import ProxyError
 from surefoot.serve.observe.metrics import Metrics
 from surefoot.serve.replicas.replica import Lane, Place, Replica
@@ -97,7 +97,7 @@ class Seat:
         return other
 
     async def take(
-        self, turn: Turn, patience: float | None = None, failed: Collection[Replica] = (), stay: bool = False
+        self, turn: Precedence, patience: float | None = None, failed: Collection[Replica] = (), stay: bool = False
     ) -> None:
         """Gives up the one that it has. With `patience`, raises ProxyError after that long, or if the queue is full.
 
@@ -107,7 +107,7 @@ class Seat:
         self._revoked.clear()
         self.release()
         admission, since, self._failed = self._admission, monotonic(), failed
-        admission.metrics.queued.inc(turn != Turn.SPARE)
+        admission.metrics.queued.inc(turn != Precedence.SPARE)
         try:
             async with asyncio.timeout(patience):
                 while not self.held:
@@ -126,7 +126,7 @@ class Seat:
                 raise overloaded(503, "The request waited too long for its turn.", 60) from None
             raise
         finally:
-            admission.metrics.queued.dec(turn != Turn.SPARE)
+            admission.metrics.queued.dec(turn != Precedence.SPARE)
             self.waited += monotonic() - since
 
     async def unless_revoked(self, work: Coroutine[Any, Any, None]) -> bool:

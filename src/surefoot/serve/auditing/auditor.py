@@ -11,7 +11,7 @@ from surefoot.audit.judge import Referee
 from surefoot.control.orders import Declined
 from surefoot.errors import EngineError
 from surefoot.run.capabilities import Capabilities, Unsteerable
-from surefoot.serve.admission.messages import Turn
+from surefoot.serve.admission.messages import Precedence
 from surefoot.serve.admission.seats import Seat
 from surefoot.serve.auditing.audit_record import AuditRecord
 from surefoot.serve.auditing.finish import Finisher, Fork
@@ -23,7 +23,7 @@ MOST_AUDITS, MOST_BYTES = 64, 128 << 20
 
 
 @dataclass
-class Job:
+class AuditJob:
     done: AuditRecord
     fork: Fork
     seat: Seat
@@ -35,11 +35,11 @@ class Job:
 class Auditor:
     def __init__(self, on_done: Callable[[AuditRecord], None], judge: Referee | None, gives_way: bool = True) -> None:
         """`on_done` is told of every audit, dropped or not. Only where there are no clients need it not give way."""
-        self._on_done, self._judge, self._turn = on_done, judge, Turn.SPARE if gives_way else Turn.BEGUN
-        self._jobs: dict[asyncio.Task[None], Job] = {}
+        self._on_done, self._judge, self._turn = on_done, judge, Precedence.SPARE if gives_way else Precedence.BEGUN
+        self._jobs: dict[asyncio.Task[None], AuditJob] = {}
 
-    def add(self, job: Job) -> None:
-        if self._turn == Turn.SPARE and (
+    def add(self, job: AuditJob) -> None:
+        if self._turn == Precedence.SPARE and (
             len(self._jobs) >= MOST_AUDITS or sum(each.size for each in self._jobs.values()) > MOST_BYTES
         ):
             job.done.dropped = "backlog"
@@ -62,7 +62,7 @@ class Auditor:
             done.dropped = None
         self._on_done(done)
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: AuditJob) -> None:
         done, finish = job.done, partial(self._finish, job)
         done.audit, done.unsteered = await run_audit(
             done.record.request, done.steered, finish, job.fork.tokens, self._judge
@@ -70,10 +70,10 @@ class Auditor:
         if self._judge and done.audit and done.audit.how == "judge failed":
             done.fault = self._judge.fault
 
-    async def _finish(self, job: Job) -> Answer | None:
+    async def _finish(self, job: AuditJob) -> Answer | None:
         """One that checks a change waits for as long as it takes, since to drop it would hide the change."""
         done, seat, fork = job.done, job.seat, job.fork
-        patience = PATIENCE if self._turn == Turn.SPARE and not job.finishes else None
+        patience = PATIENCE if self._turn == Precedence.SPARE and not job.finishes else None
         try:
             while True:
                 async with asyncio.timeout(patience and patience - seat.waited):

@@ -62,7 +62,7 @@ class Stint(NamedTuple):
 
 
 @dataclass
-class Schedule:
+class LoadPlan:
     requests: Sequence[Body]
     size: int
     """Requests to measure in a turn. Fewer are sent again."""

@@ -67,7 +67,7 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rules:
+class Overrides:
     """As they stood after one change. A request keeps to those that it began with."""
 
     change: int = 0
@@ -96,8 +96,8 @@ def last_change(db: sqlite3.Connection) -> int:
     return int(db.execute("SELECT max(id) FROM changes").fetchone()[0] or 0)
 
 
-def read_rules(db: sqlite3.Connection) -> Rules:
-    rules = Rules(last_change(db))
+def read_rules(db: sqlite3.Connection) -> Overrides:
+    rules = Overrides(last_change(db))
     for scope, name, text in db.execute("SELECT * FROM controls ORDER BY scope, name"):
         rules.controls[Subject(scope, name)] = _loads(text) or Control()
     for model, kind, text in db.execute("SELECT model, kind, guard FROM guards"):

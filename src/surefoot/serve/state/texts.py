@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from time import time
 from typing import Any
 
-from surefoot.audit.compare import HOWS, Answer
+from surefoot.audit.compare import HOWS
+from surefoot.serve.auditing.answers import LONGEST, clipped, shown
 from surefoot.serve.auditing.audit_record import AuditRecord
 from surefoot.serve.observe.request_record import ChoiceRecord, RequestRecord
 
@@ -15,8 +16,6 @@ Entry = dict[str, Any]
 TOPICS = ("thoughts", "changes")
 MOST = 100
 """Entries of each topic."""
-LONGEST = 8000
-"""Characters of a text. Of a longer one, the start and the end are kept."""
 _MOST_CUTS = 4  # that are marked: the last ones
 
 
@@ -24,18 +23,16 @@ def thought_of(record: RequestRecord, index: int) -> Entry:
     choice = record.choices[index]
     question = next((turn.text for turn in reversed(record.request.turns) if turn.role == "user"), "")
     about = {"id": record.id, "model": record.model, "kind": record.kind, "client": record.client}
-    about |= {"question": _clipped(question), "answer": _clipped(choice.answer)}
+    about |= {"question": clipped(question), "answer": clipped(choice.answer)}
     return about | {"cut": bool(choice.injected), "reason": record.reason, "thought": _marked(choice)}
 
 
 def change_of(done: AuditRecord) -> Entry:
     assert done.audit
-    steered = done.record.choices[done.choice].thinking
-    shared = len(os.path.commonprefix([steered, done.thought]))
     return thought_of(done.record, done.choice) | {
-        "answer": _shown(done.steered),
-        "unsteered": [_shown(each) for each in done.unsteered],
-        "skipped": _clipped(done.thought[shared:]),
+        "answer": shown(done.steered),
+        "unsteered": [shown(each) for each in done.unsteered],
+        "skipped": clipped(done.skipped),
         "how": HOWS.get(done.audit.how, done.audit.how),
         "excess": done.audit.excess,
     }
@@ -55,18 +52,7 @@ def _marked(choice: ChoiceRecord) -> list[tuple[str, str]]:
     parts.append(("text", thought[done:]))
     parts[0] = "text", parts[0][1].lstrip()
     most = LONGEST // max(1, min(len(applied), _MOST_CUTS))
-    return [(what, _clipped(text, most)) for what, text in parts if text or what == "injected"]
-
-
-def _shown(answer: Answer) -> str:
-    calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in answer.calls)
-    return _clipped("\n".join(filter(None, (answer.text, *calls))))
-
-
-def _clipped(text: str, most: int = LONGEST) -> str:
-    if len(text) <= most:
-        return text
-    return f"{text[: most // 2]}\n[{len(text) - most:,} characters are left out]\n{text[-(most // 2) :]}"
+    return [(what, clipped(text, most)) for what, text in parts if text or what == "injected"]
 
 
 def keep(db: sqlite3.Connection, topic: str, entries: Iterable[tuple[float, Entry]], seconds: float) -> None:
