@@ -298,3 +298,13 @@ def test_in_a_browser_answers_are_side_by_side_and_text_stays_text(browser, tmp_
     phone = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": True}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
     assert browser.execute_script("return document.documentElement.scrollWidth") == 360
+
+
+async def test_a_file_that_was_not_named_cant_choose_code_through_a_models_table(monkeypatch):
+    Path("stranger.py").write_text("open('ran', 'w').close()\n")
+    Path("surefoot.toml").write_text('[models.toy]\npolicy = "stranger:Own"\n')
+    monkeypatch.syspath_prepend(Path.cwd())
+    write(chat("cups"))
+    async with Model() as engine:
+        result = await run(engine)
+    assert not Path("ran").exists() and "only a file that you name" in str(result.exception)

@@ -133,9 +133,10 @@ def _distrust(ctx: click.Context, settings: dict[str, Any], path: Path) -> None:
     for name in unsafe(settings):
         settings[name] = partial(refuse, name)  # click calls it only if no flag or variable gives the setting
     ctx.meta[UNNAMED] = str(path.absolute())
-    if ctx.command.name != "serve":  # whose log is JSON, and which alone reads the models' tables
+    if ctx.command.name != "serve":  # whose log is JSON
         notify(f"Reading the settings in {ctx.meta[UNNAMED]}.")
-    elif names := [name for own in ctx.meta[MODELS].values() for name in unsafe(own)]:
+    tables = ctx.meta[MODELS].values() if ctx.command.name in ("serve", "audit") else ()  # no other goes by them
+    if names := [name for own in tables for name in unsafe(own)]:
         refuse(names[0])
 
 
