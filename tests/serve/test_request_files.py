@@ -147,3 +147,10 @@ def test_a_draw_is_from_the_whole_file_and_a_larger_one_holds_it(tmp_path):
         list(few.requests) == list(more.requests)[:20] == list(draw(written(tmp_path, *rows[::-1]), 20, print).requests)
     )
     assert 5 <= sum(int(each.where.split()[-1]) > 100 for each in few.requests.values()) <= 15
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+def test_a_number_that_json_cant_hold_is_named_and_not_sent_as_null(tmp_path, number):
+    (file := tmp_path / "a.jsonl").write_text(f'{{"prompt": "Why?", "options": {{"top_p": {number}}}}}\n')
+    with pytest.raises(SurefootError, match=r"line 1: 'options' .*not finite"):
+        list(requests_in(file))

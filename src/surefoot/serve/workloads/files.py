@@ -1,6 +1,7 @@
 """Read a file of requests, logs, prompts or problems."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -34,8 +35,21 @@ def requests_in(path: Path, on_error: OnError = fail) -> Iterator[FileRequest]:
             msgspec.json.encode(request.body)
         except (UnicodeError, RecursionError, OverflowError):
             on_error(SurefootError(f"{request.where}: it holds half of a Unicode character, or is nested too deeply."))
+            continue
+        if name := next((name for name, each in request.body.items() if not _is_finite(each)), None):
+            on_error(SurefootError(f"{request.where}: {name!r:.60} holds a number that is not finite."))
         else:
             yield request
+
+
+def _is_finite(value: object) -> bool:
+    """NaN and infinity would be sent as null, which an engine takes for its default."""
+    waiting = [value]
+    while waiting:
+        if isinstance(each := waiting.pop(), float) and not math.isfinite(each):
+            return False
+        waiting += each.values() if isinstance(each, dict) else each if isinstance(each, list) else ()
+    return True
 
 
 def _read(path: Path, on_error: OnError) -> Iterator[FileRequest]:
