@@ -24,12 +24,23 @@ _HEDGE = re.compile(
     r"|[\\^√π<>≤≥±²³]"
 )
 _COUNTING = re.compile(r"(?i)\bhow (?:many|much|long|old|far|fast)\b|\b(?:calculate|compute)\b|\bwhat(?: is|'s) \d")
+_SCALE = re.compile(r"(?i)(?:hundred|thousand|[mb]illion|trillion)\b")
+_UNITS = (
+    *("mm|millimet(?:er|re)", "cm|centimet(?:er|re)", "km|kilomet(?:er|re)", "m|met(?:er|re)", "inch|inche"),
+    *("ft|foot|feet", "yard", "mile", "mg|milligram", "kg|kilogram", "g|gram", "ml|millilit(?:er|re)", "lit(?:er|re)"),
+    *("sec|second", "min|minute", "hour", "day", "week", "month", "year", "cent", "dollar", "degree", "radian"),
+)
+_UNIT = re.compile(rf"(?i)(?:{'|'.join(f'({each})' for each in _UNITS)})s?\b")
 
 
 class Value(NamedTuple):
     texts: tuple[str, ...]
     declared: bool
     """Whether it is the answer alone, and no sentence that holds it."""
+    scale: tuple[bool, str] = (False, "")
+    """Whether a minus stands before its box, and any word such as "million" after it."""
+    unit: int | None = None
+    """Which of the common ones follows its box."""
 
 
 def boxes_in(reply: str) -> tuple[str, ...]:
@@ -40,7 +51,7 @@ def boxes_in(reply: str) -> tuple[str, ...]:
 
 def value_in(reply: str, question: str) -> Value | None:
     if (box := last_box(reply)) is not None:
-        return Value(boxes_in(reply), declared=True) if box else None
+        return Value(boxes_in(reply), True, *_beside(reply, box)) if box else None
     lines = [line for line in reply.splitlines() if line.strip()]
     last = words.plain(lines[-1]) if lines else ""
     if len(last) > _LONGEST or re.search(r"\w\*\*\d", reply):  # a power, which would be taken for bold
@@ -53,6 +64,15 @@ def value_in(reply: str, question: str) -> Value | None:
     if result and set(re.findall(r"\d+", said[: result.start()])) <= set(re.findall(r"\d+", question)):
         said = result[1]  # the sentence's only new number
     return Value((_bare(said),), declared=len(said.split()) <= _FEW_WORDS and len(said) <= 10 * _FEW_WORDS)
+
+
+def _beside(reply: str, box: str) -> tuple[tuple[bool, str], int | None]:
+    """The scale and the unit of the last box, where they were written outside it."""
+    at = max(reply.rfind("\\boxed"), reply.rfind("\\fbox"))
+    after = reply[at:].partition("{")[2].partition(box)[2][:_LONGEST].partition("\n")[0]
+    after = words.plain(_TEXT.sub(r"\1", after)).lstrip("} \\,;~")
+    scale, unit = _SCALE.match(after), _UNIT.match(after)
+    return (reply[:at].endswith(("-", "−")), scale[0].lower() if scale else ""), unit.lastindex if unit else None
 
 
 def options_in(reply: str) -> frozenset[str]:
@@ -81,6 +101,8 @@ def _quantity(text: str) -> tuple[Fraction, str] | None:
 
 def same_value(a: Value, b: Value) -> bool | None:
     """None if they are written differently, and may yet mean the same."""
+    if a.scale != b.scale or (a.unit and b.unit and a.unit != b.unit):
+        return None
     if a.texts == b.texts:
         return True
     if len(a.texts) > 1 or len(b.texts) > 1:
