@@ -100,3 +100,12 @@ async def test_a_dropped_audit_is_counted_with_its_cause_and_moves_no_guard():
         assert await metric(proxy, "audits_dropped_total", model="toy", cause="error") == 1
     assert [(each["name"], each["count"]) for each in shown["dropped"]] == [("error", 1)]
     assert (shown["total"]["audits"], shown["guards"][0]["audits"]) == (0, 0) and shown["total"]["audit_tokens"] > 0
+
+
+async def test_a_tightened_guard_holds_when_the_operator_turns_to_a_preset_with_no_max_loss():
+    async with serving(upstream := Fickle(), audit=1, admin_key=ADMIN) as proxy:
+        await audited(proxy, QUESTION)
+        await order(proxy, **SHORT, max_loss=0.01)
+        await order(proxy, preset="paper")
+        upstream.pause = 0
+        assert (await proxy.ask(QUESTION)).said == ("forwarded", "guard")

@@ -21,7 +21,7 @@ class Choice(NamedTuple):
         if operators and (steering.preset, steering.max_loss) == (operators.preset, operators.max_loss):
             record.operators, record.epoch = operators, guard.epoch
         if guard.max_loss and not steering.preset.calibrated:  # which a lower max_loss would not hold back
-            return operators and guard.applied(operators)
+            return guard.applied(operators) if operators and operators.preset.calibrated else None
         return guard.applied(steering)
 
 
