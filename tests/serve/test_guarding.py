@@ -6,9 +6,15 @@ from harness import serving
 from parts import QUESTION
 
 from surefoot.presets import Steering
+from surefoot.serve.state.guards import standings
 
 MATHS, SHORT = "What is $4 \\cdot 6 - 5$?", {"model": "toy", "kind": "short"}
 ENOUGH = 12  # audits for a step, when every answer changes
+
+
+@pytest.fixture(autouse=True)
+def repeats_count(monkeypatch):
+    monkeypatch.setattr("surefoot.serve.state.repeats.SECONDS", 0)
 
 
 @pytest.fixture
@@ -109,3 +115,18 @@ async def test_a_tightened_guard_holds_when_the_operator_turns_to_a_preset_with_
         await order(proxy, preset="paper")
         upstream.pause = 0
         assert (await proxy.ask(QUESTION)).said == ("forwarded", "guard")
+
+
+async def test_a_request_that_is_sent_again_and_again_is_evidence_once_in_a_while(monkeypatch):
+    monkeypatch.setattr("surefoot.serve.state.repeats.SECONDS", 600)
+    async with serving(Fickle(), audit=1) as proxy:
+        for _ in range(ENOUGH):
+            await audited(proxy, QUESTION)
+        await audited(proxy, f"{QUESTION} ")
+        shown = await proxy.shown()
+        assert (shown["history"], shown["guards"][0]["audits"], shown["total"]["changed"]) == ([], 2, ENOUGH + 1)
+        (standing,) = await proxy.proxy.store.read(standings)
+        assert (standing.answers, standing.cut) == (2, 2)  # or repeats would raise the share that is cut
+        monkeypatch.setattr("surefoot.serve.state.repeats.SECONDS", 0)
+        await audited(proxy, QUESTION)
+        assert (await proxy.shown())["guards"][0]["audits"] == 3

@@ -79,8 +79,8 @@ async def test_each_empty_section_says_what_to_do_next(browser):
 async def test_an_operator_with_only_a_keyboard_sees_a_guards_step_and_undoes_it(browser):
     settings = {"own_key": "sk-ann", "admin_key": ADMIN, "keep_text": 1, "steering": {"max_loss": 0.08}}
     async with serving(Fickle(), audit=1, **settings) as proxy:
-        for _ in range(12):
-            await audited(proxy, QUESTION, headers=bearer("sk-ann"))
+        for number in range(12):
+            await audited(proxy, QUESTION + " " * number, headers=bearer("sk-ann"))
         page = await Page(browser, proxy).open()
         await page.says("#key-why", "Give the proxy’s key")
         await page.press("sk-eve", Keys.ENTER)

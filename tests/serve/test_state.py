@@ -42,7 +42,8 @@ async def test_sums_guards_and_controls_are_shared_by_workers_and_survive_kill_9
             await proxy.logged("upstream", 2)
             said = []
             while len(events(proxy, "guard")) < 2:
-                said += [got.said[0] for got in await asyncio.gather(*(proxy.ask(QUESTION) for _ in range(4)))]
+                distinct = (proxy.ask(QUESTION + " " * (len(said) + number)) for number in range(4))
+                said += [got.said[0] for got in await asyncio.gather(*distinct)]
                 assert len(said) < 100
                 await proxy.logged("audit", cut := said.count("steered"))
             assert CliRunner(env=home).invoke(controls.command, ["off", "--model=other", port]).exit_code == 0

@@ -60,6 +60,8 @@ class RequestRecord:
     """The operator's setting for the model, if the reply had that one, and so is evidence for the guard."""
     epoch: int = 0
     """Of its guard, when it was steered."""
+    repeated: bool = False
+    """Whether the guard has lately counted the same request, and so takes neither this reply nor its audit."""
     files: dict[str, str | None] = field(default_factory=dict)
     """The pool, detector and policy file that the operator gave for the model. Empty if the preset learns nothing."""
     upstream: str | None = None

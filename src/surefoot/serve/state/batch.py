@@ -94,6 +94,6 @@ class Batch:
 
 
 def _watched(record: RequestRecord) -> guards.Watched | None:
-    if not (record.operators and record.kind):
+    if record.repeated or not (record.operators and record.kind):
         return None
     return guards.Watched(record.model, record.kind, record.epoch, record.operators.max_loss)

@@ -17,6 +17,7 @@ from surefoot.serve.settings import Settings
 from surefoot.serve.state import rules, sums, texts
 from surefoot.serve.state.batch import Batch
 from surefoot.serve.state.database import PATIENCE, connect, transaction, worded_faults
+from surefoot.serve.state.repeats import Repeats
 
 T = TypeVar("T")
 SECONDS = 0.25
@@ -45,13 +46,15 @@ class Store:
         self.fault = ""
         """Why the last write failed, if it did."""
         self._batch, self._unwritten = self._fresh(), self._fresh()
-        self._adding, self._tidy_at = threading.Lock(), 0.0
+        self._adding, self._tidy_at, self._repeats = threading.Lock(), 0.0, Repeats()
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="surefoot-state", daemon=True)
         self._thread.start()
 
     def note_request(self, record: RequestRecord) -> None:
         with self._adding:
+            if record.operators and record.result == "ok" and record.status in ("steered", "watched"):
+                record.repeated = self._repeats.is_repeat(record)
             self._batch.add_request(record, time())
 
     def note_audit(self, done: AuditRecord) -> None:
