@@ -308,3 +308,17 @@ async def test_a_file_that_was_not_named_cant_choose_code_through_a_models_table
     async with Model() as engine:
         result = await run(engine)
     assert not Path("ran").exists() and "only a file that you name" in str(result.exception)
+
+
+async def test_the_judges_cap_can_be_set_as_its_message_advises():
+    async def verdict(_):
+        return web.json_response({"choices": [{"message": {"content": "SAME"}, "finish_reason": "stop"}]})
+
+    (app := web.Application()).router.add_post(CHAT, verdict)
+    write(chat("words"))
+    async with Model() as engine, TestServer(app) as judge:
+        flags = "--judge", str(judge.make_url("/v1")), "--judge-model=j", "--price=1,9000"
+        capped = await run(engine, *flags)
+        summary = await found(engine, *flags, "--max-cost=500")
+    assert capped.exit_code == 1 and "raise --max-cost" in capped.stdout
+    assert summary["total"]["same"] == 1 and "--price 1,9000 --max-cost 500" in summary["recommended"]["command"]

@@ -5,6 +5,7 @@ from fickle import ADMIN, CUT, WHOLE, Fickle, audited, bearer, events, metric, o
 from harness import serving
 from parts import QUESTION
 
+from surefoot.jobs.judge import JudgeSettings
 from surefoot.presets import Steering
 from surefoot.serve.state.guards import standings
 
@@ -130,3 +131,13 @@ async def test_a_request_that_is_sent_again_and_again_is_evidence_once_in_a_whil
         monkeypatch.setattr("surefoot.serve.state.repeats.SECONDS", 0)
         await audited(proxy, QUESTION)
         assert (await proxy.shown())["guards"][0]["audits"] == 3
+
+
+async def test_the_log_tells_once_that_the_judge_has_reached_its_cap():
+    async with Fickle() as judging:
+        judge = JudgeSettings(url=judging.url, model="toy", price=(1, 1), max_cost=0)
+        async with serving(Fickle("Some are left, as I see it.", "A few, it seems."), audit=1, judge=judge) as proxy:
+            for _ in range(2):
+                await audited(proxy, QUESTION)
+            assert [each.get("how") for each in events(proxy, "audit")] == ["judge failed"] * 2
+            assert ["raise --max-cost" in each["warning"] for each in events(proxy, "judge_capped")] == [True]

@@ -10,7 +10,7 @@ from time import monotonic
 from surefoot.audit.compare import Answer, Comparison
 from surefoot.control.request import Request
 from surefoot.errors import SurefootError
-from surefoot.jobs.judge import Judge, JudgeSettings, open_judge
+from surefoot.jobs.judge import Judge, JudgeSettings, OverCapError, open_judge
 from surefoot.jobs.progress import Progress
 
 LONGEST = 24_000
@@ -51,6 +51,8 @@ class Referee:
         self._judge, self._resumed = judge, monotonic()
         self.fault = ""
         """Why the last comparison got no verdict, if it got none."""
+        self.capped = ""
+        """What it said when it first came to its cap."""
 
     @property
     def spent(self) -> float:
@@ -82,6 +84,8 @@ class Referee:
             self.fault = f"The judge gave no verdict in {SECONDS:g} s."
         except SurefootError as error:
             self.fault = str(error)
+            if isinstance(error, OverCapError):
+                self.capped = self.capped or self.fault
         return None
 
 

@@ -85,6 +85,7 @@ def _check(given: dict[str, Any]) -> None:
         raise SurefootError("--engine must be a server's URL, such as http://127.0.0.1:8000.")
     if given["judge_model"] and not given["judge"]:
         raise SurefootError("--judge-model needs --judge, the URL of its server.")
+    options.judge_costs(given)
     if given["max_tokens"] is not None:
         Sampling(max_tokens=given["max_tokens"])
     options.check_concurrency(given["concurrency"])
@@ -103,13 +104,14 @@ async def _audit(file: Path, out: Path, drawn: Drawn, given: dict[str, Any], tab
         if table := tables.get(engine.model) or tables.get(given["model"]):
             notify(f"Using the settings that the file has for {engine.model}.")
             steering |= overrides_of(table, steering)
+        costs = options.judge_costs(given)
         settings = Settings(
             upstream=(target.url,),
             upstream_key=target.key,
             port=0,
             steering=steering,
             chat_template=given["chat_template"],
-            judge=JudgeSettings(url=given["judge"], model=given["judge_model"]) if given["judge"] else None,
+            judge=JudgeSettings(url=given["judge"], model=given["judge_model"], **costs) if given["judge"] else None,
         )
         known, report = identity(engine, settings, given["max_tokens"]), _report(out, given["overwrite"])
         with locked_file(out / JOURNAL):
@@ -183,6 +185,9 @@ def _served(steering: dict[str, Any], given: dict[str, Any]) -> Served:
     source += ["--chat-template", given["chat_template"]] * bool(given["chat_template"])
     source += ["--window", str(given["window"])] * (not given["engine"] and given["window"] != Settings.window)
     judge = ["--judge", masked_url(given["judge"])] if given["judge"] else []
+    if judge and given["price"]:
+        judge += ["--price", "{:g},{:g}".format(*given["price"])]
+        judge += ["--max-cost", f"{given['max_cost']:g}"] if given["max_cost"] is not None else []
     return Served(steering, source, judge + ["--judge-model", given["judge_model"]] * bool(given["judge_model"]))
 
 

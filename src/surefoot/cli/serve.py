@@ -89,11 +89,12 @@ def command(ctx: click.Context, /, **given: Any) -> None:
     if given["control"] is None:
         given["control"] = EXPLORED if given["learn"] and not given["shadow"] else 0.0
     url, name = given.pop("judge"), given.pop("judge_model")
+    costs = options.judge_costs({each: given.pop(each) for each in ("price", "max_cost")})
     state = given.pop("state")
     settings = Settings(
         state=state if state and state != NONE else None,
         usual_state=not state and given["port"] != 0,
-        judge=JudgeSettings(url=url, model=name) if url and given["audit"] else None,
+        judge=JudgeSettings(url=url, model=name, **costs) if url and given["audit"] else None,
         steering=steering,
         models=ctx.meta.get(options.MODELS, {}),
         unnamed_file=ctx.meta.get(options.UNNAMED),

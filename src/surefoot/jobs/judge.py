@@ -72,6 +72,10 @@ class JudgeSettings:
         return (read * self.rates[0] + written * self.rates[1]) / 1e6
 
 
+class OverCapError(SurefootError):
+    """Its words hold nothing that the judge was asked or said."""
+
+
 class Replies(Protocol):
     @property
     def replies(self) -> dict[str, CachedReply]: ...
@@ -242,7 +246,7 @@ class Judge:
 
     def _over_cap(self) -> SurefootError:
         advice = "raise --max-cost" if self.settings.price else "give --price (0,0 if it is free) and --max-cost"
-        return SurefootError(
+        return OverCapError(
             f"The judge has cost {self.spent:,.4f}{self.settings.assumption}, and one more request could pass "
             f"the cap of {self.settings.max_cost:g}. What is done is kept: {advice} to go on."
         )

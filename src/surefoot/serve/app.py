@@ -61,12 +61,12 @@ class Proxy:
         self._engine_gone = False
         self._stranded: set[asyncio.Task[object]] = set()  # the requests that were open when it died
         self._reload_now = asyncio.Event()
-        self._draining = self._stopping = False
+        self._draining = self._stopping = self._judge_capped = False
         self._deadline, self._bad_upstreams = float("inf"), ""
 
     async def __aenter__(self) -> "Proxy":
         judging = self.settings.judge
-        judge = await self._cleanup.enter_async_context(open_referee(judging)) if judging else None
+        self._judge = judge = await self._cleanup.enter_async_context(open_referee(judging)) if judging else None
         file = self.settings.state or (self._folder and shared_file(self._folder))
         self.store = Store(file, self.settings, self.log.event, lambda: self.metrics.dropped.labels("state").inc())
         self._own = OwnRoutes(self.settings, self.store, self.metrics, self._replicas)
@@ -210,6 +210,9 @@ class Proxy:
     def _note_audit(self, done: AuditRecord) -> None:
         self.metrics.count_audit(done)
         self.store.note_audit(done)
+        if self._judge and self._judge.capped and not self._judge_capped:
+            self._judge_capped = True
+            self.log.event("judge_capped", warning=self._judge.capped)
         self.log.audit(done)
 
     async def _health(self, request: web.Request) -> web.Response:

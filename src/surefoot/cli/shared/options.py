@@ -1,5 +1,6 @@
 """Options that mean the same in every command, and where their values come from."""
 
+import math
 import os
 import reprlib
 from collections.abc import Callable
@@ -35,7 +36,8 @@ _LISTS = ("upstream", "allow_host", "allow_origin")
 _SETTINGS: dict[str, type] = {
     **dict.fromkeys(("engine", "model", "preset", "policy", "host", "judge", "judge_model", *_LISTS, *_FILES), str),
     **dict.fromkeys(("tau", "max_loss", "temperature", "top_p", "control", "timeout", "drain", "max_body"), float),
-    **dict.fromkeys(("audit", "keep_text"), float),
+    **dict.fromkeys(("audit", "keep_text", "max_cost"), float),
+    "price": str,
     **dict.fromkeys(("room", "queue"), int),
     **dict.fromkeys(("max_tokens", "top_k", "seed", "port", "workers", "concurrency", "window", "slots"), int),
     **dict.fromkeys(("shadow", "open"), bool),
@@ -90,6 +92,23 @@ def split(values: tuple[str, ...]) -> list[str]:
 def check_concurrency(given: int | None) -> None:
     if given is not None and not 1 <= given <= 4096:
         raise SurefootError(f"concurrency must be from 1 to 4,096, not {given}.")
+
+
+def _price(_: click.Context, __: click.Parameter, given: str | None) -> tuple[float, float] | None:
+    try:
+        read, written = map(float, given.split(",")) if given else (0, 0)
+        if not (0 <= read < math.inf and 0 <= written < math.inf):
+            raise ValueError(given)
+    except ValueError:
+        raise click.BadParameter("give two numbers, such as 1.25,10.") from None
+    return (read, written) if given else None
+
+
+def judge_costs(given: dict[str, Any]) -> dict[str, Any]:
+    """Those of the judge's price and cap that were given."""
+    if given["max_cost"] is not None and not (given["max_cost"] >= 0 and given["price"]):
+        raise SurefootError("--max-cost needs a number of 0 or more, and the judge's --price.")
+    return {name: given[name] for name in ("price", "max_cost") if given[name] is not None}
 
 
 def _read_config(ctx: click.Context, _: click.Parameter, given: str | None) -> None:
@@ -221,6 +240,8 @@ only_families = click.option(
 judge = together(
     setting("judge", "An OpenAI-compatible endpoint that judges. Its key is $SUREFOOT_JUDGE_KEY.", metavar="URL"),
     setting("judge_model", "Which of its models judges.", metavar="NAME"),
+    setting("price", "The judge's, for a million tokens read, and written.", callback=_price, metavar="IN,OUT"),
+    setting("max_cost", "Stop asking the judge before it could cost more. By default 10."),
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 pool = setting("pool", "A pool of past rechecks, in place of the shipped one.", metavar="FILE")

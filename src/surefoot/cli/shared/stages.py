@@ -1,7 +1,6 @@
 """What `collect`, `annotate` and `learn` share: their options, and the stages as those set them up."""
 
 import json
-import math
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -20,7 +19,7 @@ from surefoot.evaluate import evaluation
 from surefoot.evaluate.rollout import INSTRUCTION
 from surefoot.grading.grader import Grader
 from surefoot.jobs import replicas
-from surefoot.jobs.judge import MAX_COST, JudgeSettings, open_judge
+from surefoot.jobs.judge import JudgeSettings, open_judge
 from surefoot.jobs.progress import Progress
 from surefoot.learn.labels import llm_labeller, prompts
 from surefoot.learn.labels.annotate import LabelCounts, annotate, unlabelled
@@ -41,16 +40,6 @@ _NOT_ADDED = {"known": "there already", "no thinking": "without thinking"}
 def sources(help: str) -> Callable[[options.F], options.F]:
     kind = click.Path(path_type=Path, readable=False)
     return click.option("--from", "sources", multiple=True, type=kind, metavar="PATH", help=help)
-
-
-def _price(_: click.Context, __: click.Parameter, given: str | None) -> tuple[float, float] | None:
-    try:
-        read, written = map(float, given.split(",")) if given else (0, 0)
-        if not (0 <= read < math.inf and 0 <= written < math.inf):
-            raise ValueError(given)
-    except ValueError:
-        raise click.BadParameter("give two numbers, such as 1.25,10.") from None
-    return (read, written) if given else None
 
 
 def _fields(_: click.Context, __: click.Parameter, given: str) -> dict[str, Any]:
@@ -91,12 +80,6 @@ collecting = options.together(
 judging = options.together(
     options.judge,
     click.option("--judge-extra", default="{}", callback=_fields, metavar="JSON", help="More fields for each request."),
-    click.option("--price", callback=_price, metavar="IN,OUT", help="Of a million tokens read, and written."),
-    click.option(
-        "--max-cost",
-        type=click.FloatRange(0),
-        help=f"Stop before the folder's judging could cost more. By default {MAX_COST:g}.",
-    ),
     click.option("--per-minute", type=click.FloatRange(0.1), help="At most so many requests a minute."),
     click.option(
         "--reply-tokens",
@@ -151,8 +134,7 @@ async def open_engines(stack: AsyncExitStack, given: Given) -> dict[Engine, str]
 
 def judge_settings(given: Given) -> JudgeSettings | None:
     options.check_concurrency(given["concurrency"])
-    if given["max_cost"] is not None and (math.isnan(given["max_cost"]) or not given["price"]):
-        raise SurefootError("--max-cost needs a number, and the judge's --price.")
+    costs = options.judge_costs(given)
     if not given["judge"]:
         if given["judge_model"] or given["price"]:
             raise SurefootError("Give --judge the URL of the judge's endpoint.")
@@ -163,8 +145,8 @@ def judge_settings(given: Given) -> JudgeSettings | None:
         extra=given["judge_extra"],
         by_step=not given["skip_steps"],
         concurrency=given["concurrency"] or JudgeSettings.concurrency,
-        max_cost=MAX_COST if given["max_cost"] is None else given["max_cost"],
-        **{name: given[name] for name in ("reply_tokens", "per_minute", "price", "window")},
+        **costs,
+        **{name: given[name] for name in ("reply_tokens", "per_minute", "window")},
     )
 
 

@@ -149,7 +149,8 @@ class Log:
 
     def audit(self, done: AuditRecord) -> None:
         record, audit = done.record, done.audit
-        self.event("audit", id=record.id, outcome=audit and audit.outcome, dropped=done.dropped, tokens=done.spent)
+        found = {"outcome": audit.outcome, "how": audit.how} if audit else {}
+        self.event("audit", id=record.id, **found, dropped=done.dropped, tokens=done.spent)
         grounds = record.choices[done.choice].grounds
         if self._lessons and record.operators and audit and audit.excess is not None and grounds is not None:
             ending = {"kind": record.kind, "grounds": grounds.round(4).tolist(), "excess": float(audit.excess)}
