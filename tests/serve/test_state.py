@@ -169,3 +169,12 @@ async def test_a_period_has_only_its_own_replies_and_old_hours_are_let_go(tmp_pa
     ]
     with closing(database.connect(file)) as db:
         assert dict(db.execute("SELECT span, count(*) FROM tallies GROUP BY span")) == {0: 1, 3600: 2, DAY: 3}
+
+
+async def test_replies_that_were_cut_while_nothing_was_audited_are_told_apart(tmp_path):
+    for share in (1, 0):
+        async with serving(Fickle(), state=str(tmp_path / "state"), audit=share) as proxy:
+            await (audited(proxy, QUESTION) if share else proxy.ask(QUESTION))
+            await proxy.logged()
+            total = (await proxy.shown())["total"]
+    assert (total["cut"], total["audits"], total["unsampled"]) == (2, 1, 1)

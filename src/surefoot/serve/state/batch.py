@@ -18,8 +18,8 @@ _MOST_AUDITS, _MOST_CLIENTS, _MOST_TEXTS = 10_000, 200, 8  # however long the st
 
 
 class Batch:
-    def __init__(self, mode: str, keep_seconds: float, guarded: bool) -> None:
-        self._mode, self._keep_seconds, self._guarded = mode, keep_seconds, guarded
+    def __init__(self, mode: str, keep_seconds: float, guarded: bool, audited: bool = True) -> None:
+        self._mode, self._keep_seconds, self._guarded, self._audited = mode, keep_seconds, guarded, audited
         self._tallies: dict[tuple[int, str, str], Tally] = defaultdict(Tally)
         self._counts: Counter[tuple[Any, ...]] = Counter()
         self._savings: dict[tuple[Any, ...], float] = defaultdict(float)
@@ -51,6 +51,8 @@ class Batch:
         self._tallies[hour, model, record.kind] += tally
         if not cut:
             self._counts[hour, model, "reason", record.left_out or record.reason or record.status] += 1
+        elif not self._audited:
+            self._counts[hour, model, "unfinished", "unsampled"] += cut
         if not record.tokens:
             self._counts[hour, model, "unfinished", "uncounted"] += 1
         if self._guarded and group == "steered" and (watched := _watched(record)):

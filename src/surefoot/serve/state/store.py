@@ -99,7 +99,7 @@ class Store:
         return await asyncio.wait_for(asyncio.wrap_future(done), 2 * PATIENCE)
 
     def _fresh(self) -> Batch:
-        return Batch(self._settings.mode, self.keep_seconds, self._settings.guard)
+        return Batch(self._settings.mode, self.keep_seconds, self._settings.guard, self._settings.audit > 0)
 
     def _wait_for_locks(self, seconds: float) -> None:
         self._db.execute(f"PRAGMA busy_timeout = {int(1000 * seconds)}")

@@ -42,6 +42,8 @@ function offer(id, options) {
 const figure = (big, ...rest) => el("p.figure", el("strong", big), el("span", rest));
 const unknown = (words, advice) => [el("p.figure.none", el("strong", words)), el("p", prose(advice))];
 
+const unsampled = (total) => total.unsampled && ` ${count(total.unsampled)} of the ${count(total.cut)} cut replies came while auditing was off, so for them this is a guess.`;
+
 function saved({ total, saving, settings }) {
   const traffic = `${several(total.answers, "reply", "replies")} took ${brief(total.tokens)} tokens, and ${count(total.cut)} were cut.`;
   if (!total.answers) return unknown("No traffic yet", `Point a client at \`${new URL("../v1", location)}\`, and its replies will be counted here.`);
@@ -63,6 +65,7 @@ function saved({ total, saving, settings }) {
       "p.faint",
       traffic,
       saving.by === "audits" && ` Before audits, the saving is ${percent(total.found.saved.value)}.`,
+      saving.by === "audits" && unsampled(total),
       total.uncounted && ` ${count(total.uncounted)} told no usage, so the share is a little high.`,
     ),
   ];
@@ -84,6 +87,7 @@ function changed({ total, settings }) {
       "p.faint",
       `${count(total.changed)} of the pairs differed. Noise alone would account for ${percent(total.found.noise)} of the pairs.`,
       total.incomparable && ` ${count(total.incomparable)} more could not be compared: had they all changed, the high end would be ${percent(total.found.worst_of_all)}.`,
+      unsampled(total),
       total.unaudited && ` ${count(total.unaudited)} cut replies are of tasks with no audit, and are taken to be like the rest.`,
     ),
   ];
