@@ -85,6 +85,24 @@ def test_a_wait_that_would_be_too_long_is_refused_at_once(monkeypatch):
     assert worker.got(Refused) == [Refused(asked[-1], 40)]
 
 
+@pytest.mark.parametrize("was_full", [False, True])
+def test_a_burst_is_not_refused_by_a_room_that_may_yet_grow(monkeypatch, was_full):
+    now, worker = [0.0], Worker(Desk(None, 1000))
+    monkeypatch.setattr("surefoot.serve.admission.desk.monotonic", lambda: now[0])
+    early = [worker.ask(room=None) for _ in range(3)]
+    for _ in range(2):
+        worker.desk.handle(worker, Gauged("a", 2, int(was_full)))
+    now[0] = 60
+    for number in early:
+        worker.leave(number, served=True)
+    for _ in range(200):
+        worker.ask(room=None)
+    assert worker.ids(Refused) == []
+    for _ in range(3):
+        worker.desk.handle(worker, Gauged("a", 2, 1))
+    assert [worker.ask(room=None)] == worker.ids(Refused)
+
+
 def test_a_begun_reply_goes_first_and_spare_work_gives_way():
     worker = Worker(Desk(None, 9))
     spare, later = (worker.ask(turn=Precedence.SPARE, patience=None) for _ in range(2))

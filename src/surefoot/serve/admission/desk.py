@@ -144,7 +144,8 @@ class Desk:
         """A full queue loses the last of its longest line, so that one client can't keep the others out."""
         rate = sum((self._size(lane) or 1) / lane.hold for lane in lanes if lane.hold)
         own, patience = self._queues[ticket.queue], ticket.ask.patience
-        hopeless = patience and all(lane.hold for lane in lanes) and (len(own) - 1) / rate > patience
+        paced = all(lane.hold and (self._room or lane.room.is_sure(monotonic())) for lane in lanes)
+        hopeless = patience and paced and (len(own) - 1) / rate > patience
         if not hopeless and self._waiting <= self._most_waiting:
             return
         lines = (line for queue, line in self._queues.items() if queue.bounded)

@@ -28,6 +28,10 @@ class Room:
     def size(self) -> int | None:
         return min(filter(None, (self.most, self._learned)), default=None)
 
+    def is_sure(self, now: float) -> bool:
+        """Whether it can't soon be many times larger."""
+        return self.size == self.most or (self._found is not None and now < self._try_at)
+
     def read(self, running: int, waiting: int, seated: int, wanted: bool, now: float) -> None:
         """`seated` of the engine's requests are the proxy's, and `wanted` is whether it holds more."""
         queued = min(waiting, self._waiting)  # one that is seen once may only be replacing its own leg
