@@ -52,6 +52,28 @@ async def test_the_room_is_learned_from_the_gauges(monkeypatch):
         assert (await held).content.strip() == ANSWER
 
 
+def rooms(proxy):
+    return [state.room for state in proxy.proxy.admission.states.values()]
+
+
+async def test_when_a_replica_dies_those_who_wait_ask_again_only_once(monkeypatch):
+    upstreams = engine(), engine()
+    async with serving(*upstreams, room=10, drain=0) as proxy:
+        for each in upstreams:
+            each.faults["stuck"] = None, 1, "stalls"
+        stuck = [asyncio.create_task(proxy.ask("stuck", headers=OFF, stream=True)) for _ in range(70)]
+        admission, sent = proxy.proxy.admission, []
+        await until(lambda: len(admission.seats) == 70 and all(len(each.fired) == 10 for each in upstreams))
+        monkeypatch.setattr(admission, "send", lambda message, send=admission.send: sent.append(send(message)))
+        (dead := proxy.proxy.fleet.replicas[0]).http.up = False
+        for seat in [seat for seat in admission.seats.values() if seat.held and seat.place[0] is dead]:
+            seat.release()
+        await until(lambda: not dead.load)
+        assert 50 <= len(sent) < 100
+        for task in stuck:
+            task.cancel()
+
+
 async def test_no_cut_goes_behind_a_queue_of_other_clients(monkeypatch):
     monkeypatch.setattr("surefoot.serve.admission.gauges.SECONDS", 0.02)
     monkeypatch.setattr("surefoot.serve.replicas.cut_cost.FREE_SECONDS", 0.25)

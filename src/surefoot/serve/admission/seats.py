@@ -60,9 +60,9 @@ class Admission:
         elif seat := self.seats.get(message.id):
             seat.hear(message.lane if isinstance(message, Granted) else message if type(message) is Refused else None)
 
-    def reconsider(self) -> None:
-        """Replicas have come or gone, so those who wait ask again."""
-        for seat in list(self.seats.values()):
+    def reconsider(self, lane: str | None = None) -> None:
+        """Replicas have come or gone, so those who wait ask again: all, or those who would take this `lane`."""
+        for seat in [seat for seat in self.seats.values() if lane is None or lane in seat._ask.lanes]:
             seat.ask_again()
 
 
@@ -118,7 +118,7 @@ class Seat:
                         raise overloaded(429, "Too many requests are waiting for this model.", refused.retry_after)
                     # A replica that has just died has every seat free, and would draw in the whole queue.
                     if not self.place[0].http.up and any(replica.http.up for replica, _ in self.places()):
-                        admission.reconsider()
+                        admission.reconsider(self.lane.name)
                         self.release()
         except BaseException as error:
             self.release()
