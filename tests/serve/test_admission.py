@@ -56,6 +56,43 @@ def rooms(proxy):
     return [state.room for state in proxy.proxy.admission.states.values()]
 
 
+async def test_the_room_is_learned_where_only_clients_have_the_key(monkeypatch):
+    monkeypatch.setattr("surefoot.serve.admission.gauges.SECONDS", 0.02)
+    upstream = engine(room=2)
+    upstream.key = "theirs"
+    async with serving(upstream, check_seconds=0.05, drain=0) as proxy:
+        stuck = await stall(proxy, upstream, 5, headers=OFF | {"Authorization": "Bearer theirs"}, stream=True)
+        await until(lambda: rooms(proxy) == [2], 3)
+        for task in stuck:
+            task.cancel()
+
+
+async def test_gauges_that_fail_for_a_moment_do_not_let_the_queue_into_the_engine(monkeypatch):
+    monkeypatch.setattr("surefoot.serve.admission.gauges.SECONDS", 0.02)
+    async with serving(upstream := engine(room=2), drain=0) as proxy:
+        stuck = await stall(proxy, upstream, 20, headers=OFF, stream=True)
+        await until(lambda: rooms(proxy) == [2])
+        sent, upstream.broken["/metrics"] = len(upstream.legs), 503
+        upstream.requests.clear()
+        await until(lambda: sum(path == "/metrics" for path, *_ in upstream.requests) >= 3, 3)
+        assert len(upstream.legs) == sent < 20
+        monkeypatch.setattr("surefoot.serve.admission.gauges.TRUSTED_SECONDS", 0)
+        await until(lambda: len(upstream.legs) == 20)
+        for task in stuck:
+            task.cancel()
+
+
+async def test_requests_that_wait_for_an_adapter_do_not_shrink_the_room(monkeypatch):
+    monkeypatch.setattr("surefoot.serve.admission.gauges.SECONDS", 0.02)
+    async with serving(upstream := engine(room=2), drain=0) as proxy:
+        upstream.waits_for = "deferred"
+        stuck = await stall(proxy, upstream, 5, headers=OFF, stream=True)
+        await until(lambda: sum(path == "/metrics" for path, *_ in upstream.requests) >= 8)
+        assert rooms(proxy)[0] > 5
+        for task in stuck:
+            task.cancel()
+
+
 async def test_when_a_replica_dies_those_who_wait_ask_again_only_once(monkeypatch):
     upstreams = engine(), engine()
     async with serving(*upstreams, room=10, drain=0) as proxy:

@@ -80,6 +80,7 @@ class Upstream:
         self.open = 0
         self.room, self.ranks, self.gauges = None, 1, False  # with a room, each rank has a queue
         self.running, self.waiting, self.queued = Counter(), Counter(), []
+        self.waits_for = "capacity"  # or "deferred", as vLLM has it of those whose adapter can't be loaded yet
         self.cached = None  # given a prompt's tokens and the leg, tells how many of them were in the cache
         self.aborts = defaultdict(asyncio.Event)
         self._places = defaultdict(lambda: asyncio.Semaphore(self.room or NO_LIMIT))
@@ -144,7 +145,8 @@ class Upstream:
         self.requests.append((request.path_qs, data, request.headers))
         if request.method == "OPTIONS":
             return web.Response(headers={"Access-Control-Allow-Origin": "*"})
-        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+        keyless = (self.kind, request.path) == ("vllm", "/metrics")
+        if self.key and not keyless and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "bad key"}, status=401)
         if self.broken.get(request.path) == "stalls":
             await asyncio.sleep(600)
@@ -177,12 +179,16 @@ class Upstream:
         )
 
     def _metrics(self):
-        names = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:num_requests_waiting_by_reason")
         if self.kind == "llama.cpp":
             return f"#\nllamacpp:requests_processing {self.running[0]}\nllamacpp:requests_deferred {self.waiting[0]}\n"
+        told = [("running", "", self.running), ("waiting", "", self.waiting)]
+        for reason in ("capacity", "deferred"):
+            told += [
+                ("waiting_by_reason", f',reason="{reason}"', self.waiting if reason == self.waits_for else Counter())
+            ]
         return "# HELP\n" + "".join(
-            f'{name}{{engine="{rank + 8}",model_name="toy"}} {float(values[rank])}\n'
-            for name, values in zip(names, (self.running, self.waiting, [99] * self.ranks), strict=True)
+            f'vllm:num_requests_{name}{{engine="{rank + 8}",model_name="toy"{label}}} {float(values[rank])}\n'
+            for name, label, values in told
             for rank in range(self.ranks)
         )
 

@@ -130,15 +130,21 @@ class Http:
         return None
 
     async def gauges(self, headers: Headers | None, *names: str) -> list[dict[str, float]]:
-        """From Prometheus's /metrics: each one's values by their `engine` label. They are empty if it is off."""
+        """From Prometheus's /metrics: each one's values by their `engine` label. They are empty if it is off.
+
+        A name may be followed by a space and a label that it must have.
+        """
         with closing(exchange := Exchange(self, CHECK_SECONDS)):
             await exchange.open("GET", "/metrics", headers or self.headers, None)
-            text = await exchange.read_all(_MAX_REPLY) if exchange.response.status == 200 else b""
+            if (status := exchange.response.status) in (500, 502, 503, 504):
+                raise self.fault(f"answered {status} at /metrics")
+            text = await exchange.read_all(_MAX_REPLY) if status == 200 else b""
         found: list[dict[str, float]] = [{} for _ in names]
-        for values, name in zip(found, names, strict=True):
-            for labels, value in re.findall(rb"\n%b(\{.*\})? (\d+(?:\.\d+)?)" % name.encode(), text):
-                engine = re.search(r'[{,]engine="(\d+)"', labels.decode(errors="replace"))
-                values[engine[1] if engine else "0"] = float(value)
+        for values, (name, _, label) in zip(found, (each.encode().partition(b" ") for each in names), strict=True):
+            for labels, value in re.findall(rb"\n%b(\{.*\})? (\d+(?:\.\d+)?)" % name, text):
+                if label in labels:
+                    engine = re.search(r'[{,]engine="(\d+)"', labels.decode(errors="replace"))
+                    values[engine[1] if engine else "0"] = float(value)
         return found
 
     def watch(self, exchange: "Exchange") -> None:

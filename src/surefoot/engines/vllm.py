@@ -16,6 +16,7 @@ from surefoot.text.formats import HARMONY, format_of_prompt
 
 _CHAT = "/v1/chat/completions"
 _PRIORITY = "X-Vllm-Priority"
+_GAUGES = ("running", "waiting", 'waiting_by_reason reason="capacity"')
 _GRANTED = re.compile(rb"max_tokens=(\d+), got")
 _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
@@ -41,7 +42,8 @@ class Vllm(TokenIdEngine):
     @classmethod
     async def loads(cls, http: Http, headers: Headers | None = None) -> list[Load]:
         """The header counts ranks from this server's first, whatever number that has among all."""
-        running, waiting = await http.gauges(headers, "vllm:num_requests_running", "vllm:num_requests_waiting")
+        running, waiting, for_room = await http.gauges(headers, *(f"vllm:num_requests_{name}" for name in _GAUGES))
+        waiting = for_room or waiting  # the rest wait for an adapter, a grammar or a transfer, and keep no one out
         return [Load(int(running[rank]), int(waiting.get(rank, 0))) for rank in sorted(running, key=int)]
 
     def _routing(self, request: EngineRequest, call: Call) -> dict[str, str]:

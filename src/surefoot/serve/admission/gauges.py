@@ -10,6 +10,8 @@ from surefoot.serve.replicas.fleet import Fleet
 from surefoot.serve.replicas.replica import Replica
 
 SECONDS = 1.0
+TRUSTED_SECONDS = 30.0
+"""For so long a room outlasts its gauges, or one failed reading would let the whole queue into the engine."""
 
 
 def tell(admission: Admission, replica: Replica, loads: list[Load]) -> None:
@@ -22,7 +24,10 @@ async def read_gauges(fleet: Fleet, admission: Admission) -> None:
     reading: set[Replica] = set()
 
     async def read(replica: Replica) -> None:
-        tell(admission, replica, await replica.read_loads(fleet.headers))
+        loads = await replica.read_loads(fleet.headers)
+        state = admission.states.get(replica.own_lanes()[0].name)
+        if loads or not state or monotonic() - state.read_at >= TRUSTED_SECONDS:
+            tell(admission, replica, loads)
         reading.remove(replica)
 
     def is_due(replica: Replica) -> bool:

@@ -121,11 +121,11 @@ class Replica:
         try:
             self._learn(await identify(self.http, headers))
             self.locked = False
-            await self.read_loads(headers)
         except EngineError as fault:
             self.locked = isinstance(fault, RefusedError) and fault.status in LOCKED
             self._known = self._known if self.http.up else {}
             self.http.up = self.locked
+        await self.read_loads(headers)  # vLLM's need no key
 
     def borrow(self, headers: Headers, unless_within: float) -> asyncio.Task[None] | None:
         """A survey with a client's key, shared by all who ask meanwhile. Its failure says nothing of the replica."""
