@@ -89,6 +89,36 @@ async def test_a_worker_is_replaced_and_none_outlives_its_supervisor(tmp_path):
         await proxy.logged("draining", 2)
 
 
+@linux
+async def test_workers_share_one_room_and_a_killed_ones_seat_comes_back(tmp_path):
+    upstream, off = Upstream(), {"X-Surefoot": "off"}
+    upstream.faults["stuck"], upstream.pause = (None, 1, "stalls"), 0.01
+
+    async def send_to(worker, question, count):
+        """The other is stopped meanwhile, so that it accepts none of them."""
+        (other,) = set(workers) - {worker}
+        os.kill(other, signal.SIGSTOP)
+        asks = [asyncio.create_task(proxy.ask(question, headers=off, stream=True)) for _ in range(count)]
+        sent.extend(asks)
+        async with asyncio.timeout(10):
+            while f"surefoot_queued_requests {len(sent) - 1}.0" not in (await proxy.get("/metrics")).data.decode():
+                await asyncio.sleep(0.02)
+        await until(lambda: upstream.fired)
+        os.kill(other, signal.SIGCONT)
+
+    async with upstream, running(tmp_path, "--upstream", upstream.url, "--workers=2", "--room=1") as proxy:
+        await proxy.logged("upstream", 2)
+        workers, sent = workers_of(proxy.process.pid), []
+        await send_to(workers[0], "stuck", 1)
+        await send_to(workers[1], "How many?", 3)
+        assert len(upstream.legs) == 1
+        os.kill(workers[0], signal.SIGKILL)
+        lost, *replies = await asyncio.wait_for(asyncio.gather(*sent, return_exceptions=True), 10)
+    assert isinstance(lost, Exception) or lost.cut_off
+    assert [got.content.strip() for got in replies] == [ANSWER] * 3
+    assert [leg.beside for leg in upstream.legs[2:]] == [0, 0]  # the first may come before the engine sees the death
+
+
 async def test_a_file_of_settings(tmp_path):
     async with Upstream(models=["a"]) as one, Upstream(models=["b/c"]) as two:
         text = f'Upstream = {json.dumps([one.url, two.url])}\nshadow = false\nrecord = "seen.jsonl"\n'
