@@ -45,7 +45,8 @@ class Room:
             self._pause = self._pause if ours == self._found else _FIRST_PAUSE
             self._found, self._step, self._try_at = ours, 0, now + self._pause
         elif self._found is None:  # it stays ahead of a load that grows, so that only a burst has to wait
-            self._learned = max(self._learned or _FIRST_ROOM, 2 * (seated - waiting) * (not queued))
+            keeps_up = not queued and waiting <= seated / 8
+            self._learned = max(self._learned or _FIRST_ROOM, 2 * (seated - waiting) * keeps_up)
         elif not waiting:
             grows = wanted and self._learned and now >= self._try_at and self._learned < (self.most or math.inf)
             self._step = max(1, 2 * self._step) if grows else 0
