@@ -70,9 +70,13 @@ async def test_it_listens_on_loopback_reloads_drains_and_sums_up(tmp_path, worke
 async def test_each_worker_knows_the_families_in_the_file(tmp_path):
     (tmp_path / "own.toml").write_text('[families.acme]\nopener = "<|muse|>"\ncloser = "<|done|>"')
     upstream = Upstream(texts=script(ANSWER, "<|muse|>", "<|done|>"), fields=())
-    async with upstream, running(tmp_path, "--upstream", upstream.url, "--workers=2", "--config=own.toml") as proxy:
+    (deep := tmp_path / ("x" * 110)).mkdir()  # too long for a socket's path
+    flags = "--workers=2", "--config=own.toml"
+    async with upstream, running(tmp_path, "--upstream", upstream.url, *flags, TMPDIR=str(deep)) as proxy:
         await proxy.logged("upstream", 2)
         got = await proxy.ask(skip_special_tokens=False)
+        proxy.process.terminate()
+        await proxy.process.wait()
     assert got.report["steered"] and got.content.endswith(f"<|done|>{ANSWER}")
 
 

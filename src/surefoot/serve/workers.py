@@ -32,6 +32,7 @@ from surefoot.serve.state import database, rules
 from surefoot.text.formats import OWN, Format, use_own
 
 _LOOK_SECONDS = 0.1
+_LONGEST_FOLDER = 80  # bytes; the desk's socket is below it, and macOS allows its path 103
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 _RELOAD = getattr(signal, "SIGHUP", None)
 _HURRY = getattr(signal, "SIGUSR1", None)  # from the supervisor, whose workers may get each stop twice
@@ -190,7 +191,8 @@ def _supervise(settings: Settings, listener: socket.socket, engine: OwnEngine | 
     if _RELOAD is None or _HURRY is None:
         raise SurefootError("Several workers need Linux or macOS.")
     posts, signals, stops = [_Post() for _ in range(settings.workers)], list[int](), 0
-    with tempfile.TemporaryDirectory(prefix="surefoot-") as folder:
+    short = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="surefoot-", dir=short) as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         _check_state(settings.state or database.shared_file(folder))
         open_hall(Desk(settings.room, settings.queue), folder)
