@@ -17,8 +17,8 @@ async def test_help_starts_with_the_commands_that_most_people_need():
     _, out, _ = await surefoot("--help")
     sections = [(part.split(":")[0], re.findall(r"^  (\w+)  +\w", part, re.M)) for part in out.split("\n\n")[-3:]]
     assert sections == [
-        ("Start here", ["serve", "solve", "replay", "doctor", "controls"]),
-        ("Measure and learn", ["eval", "report", "grade", "learn"]),
+        ("Start here", ["serve", "solve", "audit", "replay", "doctor", "controls"]),
+        ("Measure and learn", ["bench", "eval", "report", "grade", "learn"]),
         ("The paper's pipeline", ["collect", "annotate", "pool", "detector", "analyze", "agree", "reproduce"]),
     ]
 
