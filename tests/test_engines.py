@@ -179,6 +179,8 @@ async def test_doctor_tells_whether_resuming_hits_the_cache(kind, caches, status
     async with Scripted(kind, [OUTPUT]) as server, connect(server.url) as engine:
         server.caches = caches
         checks = {check.name: check.status async for check in diagnose(engine)}
+    assert ("rewind" in checks) == (status == "ok" and kind != "ollama")  # which tells no cached tokens
+    checks.pop("rewind", None)
     assert checks == {"engine": "ok", "window": "ok", "thinking": "ok", "resume": "ok", "cache": status}
 
 

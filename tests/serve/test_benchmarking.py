@@ -55,7 +55,7 @@ async def test_every_arm_runs_through_real_proxies_which_ignore_those_in_service
     assert status == 0, err
     result, whole = json.loads(out), len(tokens(script()[""]))
     by_arm = {each["arm"]: each for each in result["results"]}
-    assert (result["version"], result["room"]) == (1, 64) and "10 of 10 measured replies" in err
+    assert (result["version"], result["room"]) == (1, 256) and "10 of 10 measured replies" in err
     assert {arm: (each["cuts"], each["probe_tokens"] > 0) for arm, each in by_arm.items()} == {
         "direct": (0, False),
         "budget": (0, False),

@@ -1,5 +1,6 @@
 """Steering that is set while the proxy runs, and who may see and set what."""
 
+import asyncio
 import json
 from pathlib import Path
 
@@ -197,3 +198,15 @@ def test_the_page_has_advice_for_every_documented_reason():
     rows = text.partition("|Reason|Meaning|\n|---|---|\n")[2].partition("\n\n")[0].splitlines()
     documented = {name for row in rows for name in row.split("|")[1].split("`")[1::2]}
     assert "nothing_to_skip" in documented and documented <= REASONS.keys()
+
+
+async def test_a_control_holds_for_a_request_that_is_already_queued():
+    (upstream := engine()).faults["stuck"] = 0, 1, "stalls"
+    async with serving(upstream, admin_key=ADMIN, room=1) as proxy:
+        stuck = asyncio.create_task(proxy.ask("stuck"))
+        await until(lambda: upstream.fired)
+        queued = asyncio.create_task(proxy.ask())
+        await until(lambda: len(proxy.proxy.admission.seats) == 2)
+        await order(proxy, preset="off")
+        stuck.cancel()
+        assert (await queued).said == ("forwarded", "off")

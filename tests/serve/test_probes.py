@@ -51,7 +51,7 @@ async def test_after_an_unsure_answer_the_reply_goes_on_whole(kind, thought):
         got = await proxy.ask(stream=True)
     assert (got.thought.strip(), got.content.strip(), got.finishes) == (thought + CHECK, ANSWER, ["stop"])
     assert len(upstream.trials) == 1 and not got.report["steered"]
-    assert len(upstream.legs) == (1 if kind in ("vllm", "sglang") else 2)  # only these run on beside the probe
+    assert len(upstream.legs) == (1 if kind == "vllm" else 2)  # only that runs on beside the probe
 
 
 @every_kind

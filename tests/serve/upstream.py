@@ -236,7 +236,7 @@ class Upstream:
                 )
                 return {"object": "list", "data": [entry | {"id": name + suffix} for name in self.models]}
             case "llama.cpp", "/props":
-                return {"total_slots": self.room or 64, "default_generation_settings": {"n_ctx": self.window}}
+                return {"total_slots": self.room or 256, "default_generation_settings": {"n_ctx": self.window}}
             case "llama.cpp", "/completion" if "grammar" in body:
                 limit = self._granted(body)
                 return {"tokens_predicted": 1, "generation_settings": {"n_predict": -1 if limit == NO_LIMIT else limit}}
@@ -385,6 +385,8 @@ class Upstream:
 
 class _Reply:
     """One generation, parsed and shaped as its route would."""
+
+    cached = None
 
     def __init__(self, server, request, body, prompt, text, limit):
         self.server, self.path, self.body = server, request.path, body

@@ -237,7 +237,9 @@ class Proxy:
         self._requests.add(task)
         self.metrics.open.inc()
         client.id = record.id
-        dispatch = Dispatch(self.settings, self.fleet, self.admission, self._models, self.store.rules, client, record)
+        dispatch = Dispatch(
+            self.settings, self.fleet, self.admission, self._models, lambda: self.store.rules, client, record
+        )
         try:
             await self._answer(dispatch, client, record)
         except ConnectionError:

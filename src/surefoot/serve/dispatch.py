@@ -50,7 +50,7 @@ class Dispatch:
         fleet: Fleet,
         admission: Admission,
         models: Models,
-        rules: Overrides,
+        rules: Callable[[], Overrides],
         client: Client,
         record: RequestRecord,
     ) -> None:
@@ -146,7 +146,7 @@ class Dispatch:
         replica, card = places[0]
         names = [name for name, known in replica.cards.items() if known.name == card.name]
         names.sort(key=lambda name: name != body.get("model"))
-        if (choice := choose(self._models, self._rules, names, record, wished)) is None:
+        if choose(self._models, self._rules(), names, record, wished) is None:
             return "off"
         if received.large:
             return "size"
@@ -160,6 +160,8 @@ class Dispatch:
         replica, card = place = (
             least_loaded(places) if self._settings.shadow else (await self._sit_down(self._serving)).place
         )
+        if (choice := choose(self._models, self._rules(), names, record, wished)) is None:  # since it has waited
+            return "off"
         if replica.kind is None and not self._settings.shadow:
             return "engine"
         request.upstream.headers = self._plain_headers()
