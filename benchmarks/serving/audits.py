@@ -1,6 +1,6 @@
 """What auditing 5% adds to clients' wait, on the real llama.cpp with the player.
 
-python benchmarks/serving/audits.py [--requests 64] [--rounds 3] > benchmarks/results/audits.json
+python benchmarks/serving/audits.py [--requests 64] [--rounds 2] > benchmarks/results/audits.json
 
 Two clients leave half of the engine's room free, so audits run beside them. Eight keep it full. Every turn has a new
 proxy, so that no audit outlasts its own arm.
@@ -26,6 +26,7 @@ from surefoot.serve.bench import arms
 from surefoot.serve.bench.load import LoadPlan
 from surefoot.serve.bench.workload import read_requests
 
+THOUGHTS = 4
 SHARES = {"steered": 0, "audited": 0.05}
 
 
@@ -71,10 +72,10 @@ async def measure(url, requests, args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     os.environ["SUREFOOT_API_KEY"] = servers.KEY
     with tempfile.TemporaryDirectory() as name:
-        folder = player.build(Path(name), 0, player.THOUGHTS)
+        folder = player.build(Path(name), 0, THOUGHTS)
         with llamacpp(folder / "player.gguf") as url:
-            requests = read_requests(folder / "problems.jsonl", player.THOUGHTS)
+            requests = read_requests(folder / "problems.jsonl", THOUGHTS)
             print(json.dumps(asyncio.run(measure(url, requests, parser.parse_args())), indent=1))

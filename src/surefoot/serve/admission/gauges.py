@@ -2,6 +2,7 @@
 
 import asyncio
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 from surefoot.engines.server import Load
 from surefoot.serve.admission.messages import Gauged
@@ -22,11 +23,12 @@ def tell(admission: Admission, replica: Replica, loads: list[Load]) -> None:
 
 async def read_gauges(fleet: Fleet, admission: Admission) -> None:
     reading: set[Replica] = set()
+    failing = WeakKeyDictionary[Replica, float]()  # since when
 
     async def read(replica: Replica) -> None:
-        loads = await replica.read_loads(fleet.headers)
-        state = admission.states.get(replica.own_lanes()[0].name)
-        if loads or not state or monotonic() - state.read_at >= TRUSTED_SECONDS:
+        if loads := await replica.read_loads(fleet.headers):
+            failing.pop(replica, None)
+        if loads or monotonic() - failing.setdefault(replica, monotonic()) >= TRUSTED_SECONDS:
             tell(admission, replica, loads)
         reading.remove(replica)
 
@@ -36,7 +38,11 @@ async def read_gauges(fleet: Fleet, admission: Admission) -> None:
             return False
         if not replica.loads:
             return bool(state and state.wait is not None and state.read_at)  # so that what was learned is let go
-        return bool(replica.load or (state and state.wait))
+        if not (state and state.room) or state.wait:
+            return bool(replica.load or (state and state.wait))
+        # A reading takes vLLM as long as a token or two. An engine that is far from full is left to the health checks.
+        busiest = max(replica.load, *(load.running for load in replica.loads))
+        return bool(replica.load) and (4 * busiest > state.room or state.full or any(e.waiting for e in replica.loads))
 
     async with asyncio.TaskGroup() as group:
         while True:
