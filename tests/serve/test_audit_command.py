@@ -322,3 +322,13 @@ async def test_the_judges_cap_can_be_set_as_its_message_advises():
         summary = await found(engine, *flags, "--max-cost=500")
     assert capped.exit_code == 1 and "raise --max-cost" in capped.stdout
     assert summary["total"]["same"] == 1 and "--price 1,9000 --max-cost 500" in summary["recommended"]["command"]
+
+
+async def test_tokens_are_seen_to_come_before_the_first_reply_is_over():
+    async with Upstream() as upstream, rehearsing(Settings(upstream=(upstream.url,)), "toy") as rehearsal:
+        upstream.faults["stuck"] = 0, 60, "stalls"
+        asked = FileRequest(path=CHAT, body={"messages": [{"role": "user", "content": "stuck"}]}, where="")
+        running = asyncio.create_task(rehearsal.run({"a": asked}, 1, pytest.fail))
+        await until(lambda: rehearsal.streamed() >= 60)
+        assert not running.done()
+        running.cancel()

@@ -166,6 +166,7 @@ async def _run(
             progress.say(f"{waiting[entry.key].where.rpartition(', ')[2].capitalize()}: {_told(entry)}")
 
     async with rehearsing(settings, model) as rehearsal, progress.showing(planned, planned - len(waiting)):
+        progress.streamed = rehearsal.streamed
         await rehearsal.run(waiting, at_once, note)
 
 

@@ -85,6 +85,8 @@ class Http:
         self._secrets = list(filter(None, (api_key, *_credentials(parts), *_credentials(proxy))))
         self.up = True
         self.exchanges: set[Exchange] = set()
+        self.streamed = 0
+        """About how many tokens it has sent in streams."""
         self._watch: asyncio.TimerHandle | None = None
         authorities = network.trusted() if "https" in (parts.scheme, proxy.scheme) else True
         # Closing its connection is what aborts a leg, and one that may have been sent can't be sent again.

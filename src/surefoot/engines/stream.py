@@ -303,6 +303,7 @@ class HttpStream(Stream):
     def _take(self, data: bytes) -> bool:
         if delta := self._reader.usual(data):
             self.backlog.append(delta)
+            self.exchange.http.streamed += 1
             return self._work(self.backlog)
         self._add(data)
         return self._work(self.backlog) and not (self._reader.done or self._fault)
@@ -312,6 +313,7 @@ class HttpStream(Stream):
         try:
             for chunk in reader.chunks(data):
                 self.backlog.append(delta := reader.read(chunk))
+                self.exchange.http.streamed += 1
                 if delta.finish:
                     self.exchange.patience = min(self.exchange.patience, _USAGE_SECONDS)
         except EngineError as fault:

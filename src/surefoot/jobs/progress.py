@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -17,6 +17,8 @@ T = TypeVar("T")
 class Progress:
     def __init__(self, noun: str = "rollouts") -> None:
         self.done = self.tokens = 0
+        self.streamed: Callable[[], int] = int
+        """Tells the tokens so far, for work that can `count` them only once a reply is over."""
         self._noun = _escaped(noun)
         self._pause = TERMINAL_PAUSE if sys.stderr.isatty() else LOG_PAUSE
 
@@ -58,8 +60,8 @@ class Progress:
 
     def _catch_up(self, bar: Any) -> None:
         bar.n = self.done
-        if self.tokens and (seconds := bar.format_dict["elapsed"]):
-            bar.set_postfix_str(f"{self.tokens:,} new tokens, {self.tokens / seconds:,.0f}/s", refresh=False)
+        if (tokens := max(self.tokens, self.streamed())) and (seconds := bar.format_dict["elapsed"]):
+            bar.set_postfix_str(f"{tokens:,} new tokens, {tokens / seconds:,.0f}/s", refresh=False)
 
 
 class _Log:

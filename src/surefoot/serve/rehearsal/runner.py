@@ -54,6 +54,9 @@ class Rehearsal:
         self._proxy, self._http, self._model = proxy, http, model
         self._failures = 0
 
+    def streamed(self) -> int:
+        return sum(replica.http.streamed for replica in self._proxy.fleet.replicas)
+
     async def run(self, requests: Mapping[str, FileRequest], at_once: int, on_done: Callable[[Audited], None]) -> None:
         """Raises EngineError once the engine or the judge does nothing but fail."""
         waiting = iter(requests.items())
