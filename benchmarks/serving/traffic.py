@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import secrets
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import deque
 from pathlib import Path
 from time import perf_counter
@@ -78,8 +78,8 @@ class Trace:
             run = list(run)
             pieces += run if marker else ["".join(run[at : at + lump]) for at in range(0, len(run), lump)]
         self.text = "".join(pieces)
-        self.ends = list(itertools.accumulate(map(len, pieces)))
-        self.answer = pieces.index("</think>") + 2 if "</think>" in pieces else len(pieces)
+        self.seen = list(itertools.accumulate(map(visible, pieces)))
+        self.answer = pieces.index("</think>") + 1 if "</think>" in pieces else len(pieces)
         for text in pieces:
             field = "content" if text == "</think>" else field
             for chat in (True, False):
@@ -91,6 +91,14 @@ class Trace:
             parsed = _line(response="", thinking=text) if field == "reasoning" else _line(response=text)
             self.chunks["generate"].append((b"" if "think>" in text else _framed(parsed), visible(text)))
             self.chunks["raw"].append((_framed(_line(response=text)), visible(text)))
+
+    def after(self, written):
+        """The chunk that goes on from it."""
+        thought, ended, answer = written.partition("</think>")
+        if ended:
+            return max(self.answer, bisect_left(self.seen, self.seen[self.answer - 1] + visible(answer)) + 1)
+        kept = thought.rpartition(" This result does not")[0] or thought  # with no signal, it follows a probe
+        return bisect_left(self.seen, visible(kept)) + bool(written)
 
 
 class Traffic:
@@ -238,10 +246,8 @@ class _Engine(asyncio.Protocol):
         traffic, number = self.traffic, int(re.search(r"#(\d+)", prompt)[1])
         written = prompt.partition(TURN)[2]
         self.trace = trace = traffic.traces[number % len(traffic.traces)]
-        kept = len(written.rpartition(" This result does not")[0] or written)  # with no signal, it follows a probe
-        start = trace.answer if "</think>" in written else bisect_right(trace.ends, kept)
         self.chat, self.seen, self.read, self.made = chat, visible(written), len(written) // 4 + 9, 0
-        self.rest = iter(trace.chunks[chat][start:][:limit])
+        self.rest = iter(trace.chunks[chat][trace.after(written) :][:limit])
         self.timeline = traffic.timelines.get(number, deque()) if limit != 8 else deque()  # 8 is a probe
         if written:
             traffic.resumes += 1
