@@ -85,6 +85,7 @@ async def measure(seconds, file):
         "streams_broken": broken,
         "replies": traffic.finished,
         "lost": traffic.failed + unfinished,
+        "causes": traffic.causes,
         "streams_at_the_engines": streams,
         "mb": sizes,
         "mb_last_third_against_middle": round(sum(sizes[-third:]) / sum(sizes[-2 * third : -third]), 3),

@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
 from time import perf_counter
 
@@ -111,7 +111,7 @@ class Traffic:
         self.numbers, self.words, self.counter = {}, [], itertools.count()
         self.timelines = {}  # by request: when each token with something visible in it was sent
         self.resumes = self.finished = self.failed = 0
-        self.delays, self.replicas = [], {}
+        self.delays, self.replicas, self.causes = [], {}, Counter()
         self.check = None  # is given a whole reply's trace and text, and tells whether they agree
 
     async def __aenter__(self):
@@ -169,7 +169,9 @@ class Traffic:
             whole = await client.over
             self.finished += 1
             trace = self.traces[number % len(self.traces)]
-            self.failed += not whole or bool(self.check and not self.check(trace, "".join(client.words)))
+            if not whole or (self.check and not self.check(trace, "".join(client.words))):
+                self.failed += 1
+                self.causes["wrong text" if whole else client.cause] += 1
         finally:
             transport.abort()
             del self.timelines[number]
@@ -283,7 +285,7 @@ class _Client(asyncio.Protocol):
     def __init__(self, traffic, body, timeline, leave_after):
         self.traffic, self.body, self.timeline, self.leave_after = traffic, body, timeline, leave_after
         self.over = asyncio.get_running_loop().create_future()
-        self.data, self.seen, self.words = b"", 0, []
+        self.data, self.seen, self.words, self.cause = b"", 0, [], "closed"
 
     def connection_made(self, transport):
         head = f"POST {ROUTES[self.traffic.route]} HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\n".encode()
@@ -306,10 +308,12 @@ class _Client(asyncio.Protocol):
                 if self.traffic.check:
                     self.words.append(words)
                 if event.get("done") or event.get("error"):
+                    self.cause = str(event.get("error"))
                     self._end(not event.get("error"))
             elif line.startswith(_ENDS) or (self.leave_after and self.seen > self.leave_after):
                 self._end(True)
             elif line.startswith(b"HTTP/1.1") and b" 200" not in line:
+                self.cause = line.decode().strip()
                 self._end(False)
         while self.timeline and self.timeline[0][0] <= self.seen:
             self.traffic.delays.append(now - self.timeline.popleft()[1])

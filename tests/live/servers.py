@@ -56,9 +56,10 @@ def embedded(folder):
     settings = {"path": str(parroting.gguf(folder / "parrot.gguf")), "key": KEY, "window": 2048, "slots": 4}
     command = [sys.executable, "-P", Path(inprocess.__file__).with_name("child.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
-        child.stdin.write(json.dumps(settings).encode() + b"\n")
+        child.stdin.write(json.dumps(settings | {"threads": None}).encode() + b"\n")
         child.stdin.flush()
-        yield child.stdout.readline().decode().strip()
+        assert (url := child.stdout.readline().decode().strip()), "the engine did not start"
+        yield url
 
 
 def llamacpp(folder, *flags, model=None):
