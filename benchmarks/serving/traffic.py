@@ -105,7 +105,7 @@ class Traffic:
     """After a signal a trace goes on as recorded, and after an ending it jumps to its answer. Probes are sure."""
 
     def __init__(self, rate, lump=1, route="chat"):
-        self.route = route
+        self.route, self.lump = route, lump
         self.traces = [Trace(json.loads(line), lump) for line in TRACES.read_text("utf-8").splitlines()]
         self.rate, self.phases = rate, [set() for _ in range(PHASES)]
         self.numbers, self.words, self.counter = {}, [], itertools.count()
@@ -249,7 +249,7 @@ class _Engine(asyncio.Protocol):
         written = prompt.partition(TURN)[2]
         self.trace = trace = traffic.traces[number % len(traffic.traces)]
         self.chat, self.seen, self.read, self.made = chat, visible(written), len(written) // 4 + 9, 0
-        self.rest = iter(trace.chunks[chat][trace.after(written) :][:limit])
+        self.rest = iter(trace.chunks[chat][trace.after(written) :][: limit and 1 + -(-(limit - 1) // traffic.lump)])
         self.timeline = traffic.timelines.get(number, deque()) if limit != 8 else deque()  # 8 is a probe
         if written:
             traffic.resumes += 1
@@ -312,6 +312,8 @@ class _Client(asyncio.Protocol):
                     self._end(not event.get("error"))
             elif line.startswith(_ENDS) or (self.leave_after and self.seen > self.leave_after):
                 self._end(True)
+            elif line.startswith(b"X-Surefoot-Reason"):
+                self.cause += f", {line.decode().strip()}"
             elif line.startswith(b"HTTP/1.1") and b" 200" not in line:
                 self.cause = line.decode().strip()
                 self._end(False)
