@@ -217,7 +217,7 @@ class _Engine(asyncio.Protocol):
         if (route := path.removeprefix("/v1/")) in _LAST:
             self._begin(prompt, route, None)
             return
-        if path.endswith("completions") and prompt.endswith("\\boxed{"):
+        if path.endswith("completions") and prompt.endswith("\\boxed{") and "logprobs" in body:  # or it is a resume
             (sure,) = _choice(False, "7}\n</think>")
             data = _event([sure | {"logprobs": {"token_logprobs": [0.0, 0.0]}}], False) + b"data: [DONE]\n\n"
             self.transport.write(_HEAD + _framed(data) + b"0\r\n\r\n")
