@@ -58,7 +58,8 @@ def embedded(folder):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         child.stdin.write(json.dumps(settings | {"threads": None}).encode() + b"\n")
         child.stdin.flush()
-        assert (url := child.stdout.readline().decode().strip()), "the engine did not start"
+        url = child.stdout.readline().decode().strip()
+        assert url, "the engine did not start"
         yield url
 
 
