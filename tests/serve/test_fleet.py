@@ -6,6 +6,9 @@ import pytest
 from harness import serving, until
 from upstream import ANSWER, KINDS, Upstream
 
+from surefoot.engines.gateways import Router
+from surefoot.engines.http import Http
+
 KEY = {"Authorization": "Bearer sk-client"}
 
 
@@ -59,6 +62,35 @@ async def test_a_passing_fault_is_tried_again_rather_than_on_a_replica_that_is_d
         hung.broken |= {"/v1/models": 503, "/tokenize": "stalls"}
         await until(lambda: not proxy.proxy.fleet.replicas[1].http.up)
         assert (await asyncio.wait_for(proxy.ask(), 10)).content.strip() == ANSWER
+
+
+async def test_a_replica_that_is_late_with_its_health_check_is_up_for_as_long_as_it_streams(monkeypatch):
+    monkeypatch.setattr("surefoot.engines.http.CHECK_SECONDS", 0.1)
+    monkeypatch.setattr("surefoot.engines.http.CONNECT_SECONDS", 1)
+    upstream = Upstream()
+    upstream.delay, upstream.pause = 0.05, 0
+    async with serving(upstream, check_seconds=0.05) as proxy:
+        http = proxy.proxy.fleet.replicas[0].http
+        await until(lambda: http.up)
+        asked = asyncio.create_task(proxy.ask(stream=True))
+        await until(lambda: upstream.legs and http.streamed)
+        upstream.broken["/v1/models"], before = "stalls", len(upstream.requests)
+        await until(lambda: sum(path == "/v1/models" for path, *_ in upstream.requests[before:]) > 2)
+        assert (await proxy.get("/health")).status == 200
+        upstream.delay = 0
+        assert (await asked).content.strip() == ANSWER
+        await until(lambda: not http.up)
+
+
+@pytest.mark.parametrize(
+    ("cause", "tokens", "up"), [(TimeoutError(), 1, True), (TimeoutError(), 0, False), (OSError(), 1, False)]
+)
+async def test_a_connection_that_fails_means_down_unless_it_is_late_and_others_stream(cause, tokens, up):
+    http = Http("http://127.0.0.1:1")
+    Router(http, "model").streamed += tokens
+    http.unreachable(cause)
+    await http.close()
+    assert http.up is up
 
 
 async def test_a_request_leaves_a_replica_that_hangs_while_it_renders(monkeypatch):

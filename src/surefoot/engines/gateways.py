@@ -31,6 +31,14 @@ class Gateway(Http):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.root, name)
 
+    @property
+    def streamed(self) -> int:
+        return self.root.streamed
+
+    @streamed.setter
+    def streamed(self, count: int) -> None:
+        self.root.streamed = count
+
     def watch(self, exchange: Exchange) -> None:
         self.root.watch(exchange)
 

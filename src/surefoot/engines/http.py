@@ -87,6 +87,7 @@ class Http:
         self.exchanges: set[Exchange] = set()
         self.streamed = 0
         """About how many tokens it has sent in streams."""
+        self._last_streamed = 0, -CONNECT_SECONDS  # that count, and when it was first seen
         self._watch: asyncio.TimerHandle | None = None
         authorities = network.trusted() if "https" in (parts.scheme, proxy.scheme) else True
         # Closing its connection is what aborts a leg, and one that may have been sent can't be sent again.
@@ -149,6 +150,13 @@ class Http:
                     values[engine[1] if engine else "0"] = float(value)
         return found
 
+    def is_streaming(self) -> bool:
+        """Whether it has sent tokens lately. If so, a deadline that it misses shows only that it is busy."""
+        now = time.monotonic()
+        if self.streamed != self._last_streamed[0]:
+            self._last_streamed = self.streamed, now
+        return now - self._last_streamed[1] < CONNECT_SECONDS
+
     def watch(self, exchange: "Exchange") -> None:
         self.exchanges.add(exchange)
         if not self._watch:
@@ -157,6 +165,7 @@ class Http:
     def _enforce_deadlines(self) -> None:
         """Every so often, which costs far less than a timer for each chunk."""
         now, loop = time.monotonic(), asyncio.get_running_loop()
+        self.is_streaming()  # which notes when its tokens came
         for exchange in list(self.exchanges):
             silence = exchange.silence(now)
             # A replica may fail a check only because it is busy, which is no reason to fail its requests.
@@ -220,7 +229,7 @@ class Http:
             why = "check that it is running there"
         article = "an" if self._role == "engine" else "a"
         error = UnreachableError(f"Can't reach {article} {self._role} at {self.name}{self._via}: {why}.")
-        error.lasting, self.up = lasting, False
+        error.lasting, self.up = lasting, self.up and isinstance(cause, TimeoutError) and self.is_streaming()
         return error
 
     def _explain(self, data: bytes) -> str:

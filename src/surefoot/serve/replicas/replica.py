@@ -14,7 +14,7 @@ from surefoot.engines.http import LOCKED, Headers, Http
 from surefoot.engines.ollama import Ollama
 from surefoot.engines.server import Card, Load, ServerEngine
 from surefoot.engines.template import ChatTemplate
-from surefoot.errors import EngineError, RefusedError
+from surefoot.errors import EngineError, RefusedError, UnreachableError
 from surefoot.run.capabilities import Capabilities
 from surefoot.serve.replicas.cut_cost import CutCost
 
@@ -117,11 +117,14 @@ class Replica:
         return inner
 
     async def survey(self, headers: Headers) -> None:
-        """The health check. A replica that wants a key is well."""
+        """The health check. A replica that wants a key is well, and so is one that is late but still streams."""
         try:
             self._learn(await identify(self.http, headers))
             self.locked = False
         except EngineError as fault:
+            late = isinstance(fault.__cause__, TimeoutError) or isinstance(fault, UnreachableError)
+            if late and self.http.up and self.http.is_streaming():
+                return
             self.locked = isinstance(fault, RefusedError) and fault.status in LOCKED
             self._known = self._known if self.http.up else {}
             self.http.up = self.locked
