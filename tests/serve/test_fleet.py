@@ -118,6 +118,22 @@ async def test_a_stalled_tokenizer_costs_the_cut_and_not_the_reply(monkeypatch):
     assert (got.said, got.content.strip()) == (("watched", "busy"), ANSWER)
 
 
+async def test_a_request_leaves_a_new_replica_whose_trials_are_slow_and_is_steered(monkeypatch):
+    monkeypatch.setattr("surefoot.run.capabilities.PATIENCE", 0.1)
+    new, old = Upstream(), Upstream()
+    new.broken["/v1/completions"] = "stalls"
+    async with serving(new, old) as proxy:
+        replica = proxy.proxy.fleet.replicas[0]
+        with replica.busy():
+            assert (await proxy.ask()).said == ("steered", None) and old.legs
+        undo = prefer_first(proxy)
+        first = asyncio.create_task(proxy.ask())
+        await until(lambda: any(path == "/v1/completions" for path, *_ in new.requests))
+        assert (await proxy.ask()).said == ("steered", None) and not new.legs
+        first.cancel()
+        undo()
+
+
 async def test_requests_do_not_queue_behind_a_stalled_probe(monkeypatch):
     monkeypatch.setattr("surefoot.run.capabilities.PATIENCE", 0.1)
     upstream = Upstream()

@@ -28,7 +28,7 @@ With "prefill" it takes back only one that has been ended.
 TOKENS = 8
 RETRY_SECONDS = 60.0
 PATIENCE = 10.0
-"""Seconds for which a request waits for another's trial, before it is forwarded."""
+"""Seconds for which a request waits for another's trial, before it goes elsewhere or is forwarded."""
 SAMPLE = "Okay, so I need to work out"
 """The thought that an engine is asked to go on from. What is found out is shared, so it is never a client's."""
 _TRIAL = Leg(limit=TOKENS, temperature=0)
@@ -38,6 +38,10 @@ _MISSES = 3  # prompts that a model may answer without thinking before it is lef
 
 class Unsteerable(Exception):
     """A request is to be forwarded untouched. docs/proxy.md lists the reasons."""
+
+
+class StillOnTrial(Unsteerable):
+    """Another request's trial takes too long."""
 
 
 def opening_of(prompt: str, output: str) -> Opening | None:
@@ -98,6 +102,10 @@ class Capabilities:
     @property
     def allows_probes(self) -> bool:
         return monotonic() >= self._no_probes_until
+
+    @property
+    def is_past_trials(self) -> bool:
+        return self._rules is not None and not self._lock.locked()
 
     async def check_probes(self, request: EngineRequest) -> None:
         """One was refused, or came without log-probabilities. If a plain one fares no better, probes are rested."""
@@ -184,7 +192,7 @@ class Capabilities:
             async with asyncio.timeout(PATIENCE):
                 await self._lock.acquire()
         except TimeoutError as error:
-            raise Unsteerable("cannot_resume") from error
+            raise StillOnTrial("cannot_resume") from error
         try:
             yield
         finally:

@@ -20,7 +20,7 @@ from surefoot.engines.server import ServerEngine
 from surefoot.engines.stream import COMMENT, Stream, thought_fields
 from surefoot.errors import EngineError
 from surefoot.presets import Steering
-from surefoot.run.capabilities import Unsteerable
+from surefoot.run.capabilities import StillOnTrial, Unsteerable
 from surefoot.run.driver import Driver
 from surefoot.serve.admission.messages import Precedence
 from surefoot.serve.admission.seats import Seat
@@ -28,7 +28,7 @@ from surefoot.serve.apis.base import Api, ClientRequest, Ending
 from surefoot.serve.auditing.answers import Gathered
 from surefoot.serve.client import Client
 from surefoot.serve.replicas.cut_cost import FREE_TOKENS, Resume, Size
-from surefoot.serve.replicas.replica import Replica
+from surefoot.serve.replicas.replica import Place, Replica
 from surefoot.text.formats import Format
 
 PAUSES = (0.1, 0.5, 2.0)
@@ -78,9 +78,12 @@ class ProxyDriver(Driver):
         self.engine, self.injected = self._known.engine, self._known.injected
         self.request.slot, self.request.mark = self.seat.lane.rank, None
 
-    def _has_alternative(self) -> bool:
+    def _alternatives(self) -> list[Place]:
         tried = (*self.failed, self.replica)
-        return any(replica.http.up and replica not in tried for replica, _ in self.seat.places())
+        return [(replica, card) for replica, card in self.seat.places() if replica.http.up and replica not in tried]
+
+    def _has_alternative(self) -> bool:
+        return bool(self._alternatives())
 
     def _can_move(self) -> bool:
         return self._has_alternative() and (not hasattr(self, "generation") or self.generation.resumable)
@@ -102,6 +105,10 @@ class ProxyDriver(Driver):
             try:
                 self.parser = await self._known.establish(self.request)
                 return None
+            except StillOnTrial as why:  # a reply that is forwarded would be lost with its replica
+                if not any(replica.capabilities(card).is_past_trials for replica, card in self._alternatives()):
+                    return str(why)
+                await self._move()
             except Unsteerable as why:
                 return str(why)
             except EngineError as fault:
