@@ -55,7 +55,7 @@ async def test_every_arm_runs_through_real_proxies_which_ignore_those_in_service
     assert status == 0, err
     result, whole = json.loads(out), len(tokens(script()[""]))
     by_arm = {each["arm"]: each for each in result["results"]}
-    assert (result["version"], result["room"]) == (1, 256) and "10 of 10 measured replies" in err
+    assert (result["version"], result["room"]) == (1, 256) and result["complete"] and "10 of 10 measured replies" in err
     assert {arm: (each["cuts"], each["probe_tokens"] > 0) for arm, each in by_arm.items()} == {
         "direct": (0, False),
         "budget": (0, False),
@@ -104,6 +104,27 @@ async def test_it_gives_up_on_an_engine_that_keeps_failing():
             await plan.run([arm], Progress())
         with pytest.raises(SurefootError, match="23 requests on end"):
             await plan._take(plan.stints([arm])[0], Progress())
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, SurefootError])
+async def test_a_run_that_is_cut_short_reports_the_rounds_that_every_arm_finished(monkeypatch, stop):
+    turns = iter(range(5))
+
+    async def take(*_):
+        if next(turns, None) is None:
+            raise stop
+        return [TimedReply(0, seconds=2, wait=1, tokens=10)]
+
+    monkeypatch.setattr(LoadPlan, "_take", take)
+    monkeypatch.setattr(arms, "proxy_flags", lambda *_: {})
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # which only the main thread may call
+    async with Upstream() as upstream:
+        upstream.pause = 0
+        flags = ["--engine", upstream.url, "--clients=2", "--budget=300", "--json"]
+        ran = await asyncio.to_thread(CliRunner().invoke, bench.command, flags)
+    result = json.loads(ran.stdout)
+    assert ran.exit_code and not result["complete"] and "cut short" in ran.stderr
+    assert {each["arm"]: each["requests"] for each in result["results"]} == {"direct": 2, "budget": 2}
 
 
 async def test_neither_the_ramp_nor_the_drain_is_measured(monkeypatch):

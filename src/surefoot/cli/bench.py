@@ -79,11 +79,12 @@ def command(ctx: click.Context, /, file: Path | None, plot: Path | None, as_json
             stack.enter_context(claimed(plot, filter(None, [file]), given["overwrite"]))
         # So that the proxies are stopped too.
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _interrupt))
-        result = asyncio.run(_measure(plan, proxies, given))
-        if as_json:
-            click.echo(json.dumps(result))
-        else:
-            _show(result)
+        result: Figures = {"format": "surefoot.bench", "version": 1, "complete": False}
+        try:
+            asyncio.run(_measure(plan, proxies, given, result))
+        finally:
+            if plan.replies:
+                _report(result := result | {"results": summarise(plan.replies)}, as_json)
         if plot:
             _draw(result["results"], plot)
     if failed := [each for each in result["results"] if each["errors"]]:
@@ -112,7 +113,8 @@ def _flags(more: tuple[str, ...], room: int | None) -> list[str]:
         raise SurefootError(f"--serve can't be read: {str(error).lower()}.") from error
 
 
-async def _measure(plan: LoadPlan, proxies: dict[str, list[str]], given: dict[str, Any]) -> Figures:
+async def _measure(plan: LoadPlan, proxies: dict[str, list[str]], given: dict[str, Any], result: Figures) -> None:
+    """Fills in `result` as it goes, so that a run which is stopped can be reported."""
     async with connect(given["engine"], given["model"], notify=notify) as engine:
         assert isinstance(engine, ServerEngine)
         room = given["room"] or engine.slots
@@ -120,12 +122,21 @@ async def _measure(plan: LoadPlan, proxies: dict[str, list[str]], given: dict[st
             if not room:
                 raise SurefootError(f"{engine.kind} doesn't say how many requests it runs at once: give --room.")
             plan.loads = sorted({1, room, _CROWD * room})
+        result |= {"engine": engine.kind, "model": engine.model, "room": room, "distinct_requests": len(plan.requests)}
+        result |= {name: given[name] for name in ("preset", "rounds", "budget")}
         async with arms.opened(engine, given["engine"], proxies, given["budget"]) as opened:
             notify(f"Loading {engine.kind} with {', '.join(map(str, plan.loads))} clients in turn.")
             await plan.run(opened, Progress("measured replies"))
-        told = {"format": "surefoot.bench", "version": 1, "engine": engine.kind, "model": engine.model, "room": room}
-    asked = {name: given[name] for name in ("preset", "rounds", "budget")} | {"distinct_requests": len(plan.requests)}
-    return told | asked | {"results": summarise(plan.replies)}
+            result["complete"] = True
+
+
+def _report(result: Figures, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(result))
+    else:
+        _show(result)
+    if not result["complete"]:
+        notify("The run was cut short. These figures are of the rounds that every arm finished.")
 
 
 def _spelled(value: float | None, form: str) -> str:

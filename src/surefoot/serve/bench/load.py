@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, groupby
 from time import perf_counter
 from typing import NamedTuple
 
@@ -69,7 +69,7 @@ class LoadPlan:
     loads: Sequence[int]
     rounds: int
     replies: dict[int, dict[str, list[list[TimedReply]]]] = field(default_factory=dict)
-    """By load, arm and round."""
+    """By load, arm and round. It has only the rounds that every arm has finished."""
 
     def stints(self, arms: Sequence[Arm]) -> list[Stint]:
         """Each round starts with another arm. A lone client has no ramp, so there every request is a round."""
@@ -89,12 +89,15 @@ class LoadPlan:
                 if (first := await self._ask(arm, 0, progress)).error:
                     raise SurefootError(f"The first request of the arm '{arm.name}' failed. {first.error}")
                 progress.done += 1
-            for stint in stints:
-                replies = await self._take(stint, progress)
-                self.replies.setdefault(stint.clients, {}).setdefault(stint.arm.name, []).append(replies)
-                if stint.clients > 1:  # it comes back once the engine is rid of the requests that were broken off
-                    body = {"model": arms[0].fields["model"], "messages": GREETING, "max_tokens": 1}
-                    await arms[0].http.call(_CHAT, body)
+            for (clients, _), turns in groupby(stints, lambda stint: (stint.clients, stint.round)):
+                taken = {}
+                for stint in turns:
+                    taken[stint.arm.name] = await self._take(stint, progress)
+                    if clients > 1:  # it comes back once the engine is rid of the requests that were broken off
+                        body = {"model": arms[0].fields["model"], "messages": GREETING, "max_tokens": 1}
+                        await arms[0].http.call(_CHAT, body)
+                for name, replies in taken.items():
+                    self.replies.setdefault(clients, {}).setdefault(name, []).append(replies)
 
     async def _take(self, stint: Stint, progress: Progress) -> list[TimedReply]:
         """Each client's first request is not measured, and all keep sending until the last measured one is over."""
