@@ -1,9 +1,9 @@
 """What auditing 5% adds to clients' wait, on the real llama.cpp with the player.
 
-python benchmarks/serving/audits.py [--requests 64] [--rounds 2] > benchmarks/results/audits.json
+python benchmarks/serving/audits.py [--requests 64] [--rounds 8] > benchmarks/results/audits.json
 
-Two clients leave half of the engine's room free, so audits run beside them. Eight keep it full. Every turn has a new
-proxy, so that no audit outlasts its own arm.
+Two clients leave half of the engine's room free, so audits run beside them. Eight keep it full, for a quarter as
+many rounds. Every turn has a new proxy, so that no audit outlasts its own arm.
 """
 
 import argparse
@@ -48,23 +48,28 @@ def compared(waits):
         return round(float(audited / steered), 3)
 
     every = range(len(waits["steered"]))
+    draws = np.random.default_rng(0).choice(every, (2000, len(every)))
     return {
-        f"p{share}": {"ratio": ratio(share, every), "by_round": [ratio(share, [n]) for n in every]}
+        f"p{share}": {
+            "ratio": ratio(share, every),
+            "interval": np.percentile([ratio(share, each) for each in draws], (2.5, 97.5)).round(3).tolist(),
+            "by_round": [ratio(share, [n]) for n in every],
+        }
         for share in (50, 95)
     }
 
 
 async def measure(url, requests, args):
-    results = {"requests_an_arm": args.requests * args.rounds}
+    results = {}
     async with connect(url) as engine:
-        for clients in (ROOM // 2, 2 * ROOM):
+        for clients, rounds in ((ROOM // 2, args.rounds), (2 * ROOM, -(-args.rounds // 4))):
             waits, audits = defaultdict(list), 0
-            for number in range(args.rounds):
+            for number in range(rounds):
                 for name in list(SHARES)[:: (-1) ** number]:
                     own, finished = await turn(engine, url, name, LoadPlan(requests, args.requests, [clients], 1))
                     waits[name].append(own)
                     audits += finished
-            results[f"{clients} clients"] = {"audits_finished": audits} | compared(waits)
+            results[f"{clients} clients"] = {"n": args.requests * rounds, "audits_finished": audits} | compared(waits)
             print(results, file=sys.stderr)
     return results
 
@@ -72,7 +77,7 @@ async def measure(url, requests, args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=8)
     os.environ["SUREFOOT_API_KEY"] = servers.KEY
     with tempfile.TemporaryDirectory() as name:
         folder = player.build(Path(name), 0, THOUGHTS)
