@@ -1,15 +1,17 @@
 """What auditing 5% adds to clients' wait, on the real llama.cpp with the player.
 
-python benchmarks/serving/audits.py [--requests 64] [--rounds 8] > benchmarks/results/audits.json
+python benchmarks/serving/audits.py [--only LOAD] > benchmarks/results/audits.json
 
-Two clients leave half of the engine's room free, so audits run beside them. Eight keep it full, for a quarter as
-many rounds. Every turn has a new proxy, so that no audit outlasts its own arm.
+Two clients leave half of the engine's room free. They pause between requests, or never do, and then the turns are
+longer than an audit will wait for a pause. Eight keep it full. Every turn has a new proxy, so that no audit outlasts
+its own arm.
 """
 
 import argparse
 import asyncio
 import json
 import os
+import random
 import sys
 import tempfile
 from collections import defaultdict
@@ -28,6 +30,22 @@ from surefoot.serve.bench.workload import read_requests
 
 THOUGHTS = 4
 SHARES = {"steered": 0, "audited": 0.05}
+PAUSES = random.Random()
+
+
+class Pausing(LoadPlan):
+    """Before each request its client pauses, for about twice as long as a reply takes, and alike in every arm."""
+
+    async def _ask(self, arm, place, progress):
+        await asyncio.sleep(PAUSES.expovariate(1 / 2))
+        return await super()._ask(arm, place, progress)
+
+
+LOADS = {  # the plan, its clients, the requests of a turn, and the rounds
+    "pausing": (Pausing, ROOM // 2, 64, 6),
+    "steady": (LoadPlan, ROOM // 2, 192, 2),
+    "full": (LoadPlan, 2 * ROOM, 64, 2),
+}
 
 
 async def turn(engine, url, name, schedule):
@@ -62,22 +80,23 @@ def compared(waits):
 async def measure(url, requests, args):
     results = {}
     async with connect(url) as engine:
-        for clients, rounds in ((ROOM // 2, args.rounds), (2 * ROOM, -(-args.rounds // 4))):
+        for load in args.only or LOADS:
+            plan, clients, size, rounds = LOADS[load]
             waits, audits = defaultdict(list), 0
             for number in range(rounds):
                 for name in list(SHARES)[:: (-1) ** number]:
-                    own, finished = await turn(engine, url, name, LoadPlan(requests, args.requests, [clients], 1))
+                    PAUSES.seed(number)
+                    own, finished = await turn(engine, url, name, plan(requests, size, [clients], 1))
                     waits[name].append(own)
                     audits += finished
-            results[f"{clients} clients"] = {"n": args.requests * rounds, "audits_finished": audits} | compared(waits)
+            results[load] = {"clients": clients, "n": size * rounds, "audits_finished": audits} | compared(waits)
             print(results, file=sys.stderr)
     return results
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--only", choices=LOADS, action="append")
     os.environ["SUREFOOT_API_KEY"] = servers.KEY
     with tempfile.TemporaryDirectory() as name:
         folder = player.build(Path(name), 0, THOUGHTS)

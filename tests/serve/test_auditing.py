@@ -68,10 +68,11 @@ async def test_tool_calls_are_compared_also_where_the_reply_must_be_made_afresh(
     assert bool(upstream.legs[-1].written) == (kind != "ollama")
 
 
-async def test_an_audit_gives_its_seat_to_a_client_and_then_goes_on(audits):
+@pytest.mark.parametrize("room", [1, 4])
+async def test_an_audit_gives_its_seat_to_a_client_and_then_goes_on(room, audits):
     upstream = engine()
     upstream.faults["How many?"] = 2, 3, "stalls"
-    async with serving(upstream, audit=1, room=1) as proxy:
+    async with serving(upstream, audit=1, room=room) as proxy:
         await steered(proxy, upstream)
         await until(lambda: upstream.fired)
         assert (await asyncio.wait_for(proxy.ask("Who?", headers={"X-Surefoot": "off"}), 10)).status == 200
@@ -81,12 +82,44 @@ async def test_an_audit_gives_its_seat_to_a_client_and_then_goes_on(audits):
     assert audits[0].spent == len(first.sent) + len(second.sent) - 3
 
 
+@pytest.mark.parametrize("limit", [None, "IDLE_PATIENCE", "_SMALL_BACKLOG"])
+async def test_an_audit_waits_a_while_for_a_lone_client_to_finish(limit, audits, monkeypatch):
+    if limit:
+        monkeypatch.setattr(f"surefoot.serve.auditing.auditor.{limit}", 0)
+    upstream = engine()
+    upstream.faults["Who?"] = 0, 3, "stalls"
+    async with serving(upstream, audit=1, room=4) as proxy:
+        other = asyncio.create_task(proxy.ask("Who?", headers={"X-Surefoot": "off"}, stream=True))
+        await until(lambda: upstream.fired)
+        await steered(proxy, upstream)
+        if not limit:
+            await asyncio.sleep(0.5)
+            assert not audits
+            other.cancel()
+        await until(lambda: audits)
+        other.cancel()
+    assert audits[0].audit.outcome == "same"
+
+
+async def test_an_audit_that_has_lost_its_work_to_a_client_then_runs_beside_it(audits):
+    upstream = engine("ollama", CALL, CALL)
+    upstream.faults |= {"How many?": (2, 3, "stalls"), "Who?": (0, 3, "stalls")}
+    async with serving(upstream, audit=1, room=4) as proxy:
+        await steered(proxy, upstream, **TOOLS)
+        await until(lambda: upstream.fired)
+        other = asyncio.create_task(proxy.ask("Who?", headers={"X-Surefoot": "off"}, stream=True))
+        await until(lambda: audits)
+        assert not other.done() and audits[0].audit.outcome == "same"
+        other.cancel()
+
+
 @pytest.mark.parametrize("cause", ["error", "shutdown", "backlog", "busy"])
 async def test_an_audit_that_is_dropped_says_why(cause, audits, monkeypatch):
     upstream = engine()
     upstream.faults["How many?"] = 2, 3, {"error": "dies"}.get(cause, "stalls")
     monkeypatch.setattr("surefoot.serve.auditing.auditor.MOST_AUDITS", 9 * (cause != "backlog"))
     monkeypatch.setattr("surefoot.serve.auditing.auditor.PATIENCE", 0.01 if cause == "busy" else 60)
+    monkeypatch.setattr("surefoot.serve.auditing.auditor._SMALL_BACKLOG", 0)
     async with serving(upstream, audit=1, room=1) as proxy:
         await steered(proxy, upstream)
         await until(lambda: audits or upstream.fired)

@@ -62,7 +62,7 @@ def test_no_lane_is_ever_overfull_nor_idle_while_one_waits_for_it(seed):
             each.heard.clear()
         used = Counter(seated.values())
         assert max(used.values(), default=0) <= 2 and len(waiting) <= 12
-        assert all(used[lane] == 2 for lanes, turn in waiting.values() if turn != Precedence.SPARE for lane in lanes)
+        assert all(used[lane] == 2 for lanes, turn in waiting.values() if turn < Precedence.SPARE for lane in lanes)
 
 
 def test_a_client_with_many_requests_does_not_keep_another_out():
@@ -110,6 +110,19 @@ def test_a_begun_reply_goes_first_and_spare_work_gives_way():
     for number in (new, begun, newer):
         worker.leave(number)
     assert (worker.ids(), worker.ids(Revoked)) == ([spare, new, begun, newer, later], [spare])
+
+
+def test_idle_work_runs_alone_or_among_many_but_not_beside_a_few():
+    worker = Worker(Desk(20, 9))
+    first, client = worker.ask(turn=Precedence.IDLE, patience=None), worker.ask()
+    second = worker.ask(turn=Precedence.IDLE, patience=None)
+    assert (worker.ids(), worker.ids(Revoked)) == ([first, client], [first])
+    worker.leave(client)
+    assert worker.ids()[-1] == second
+    for _ in range(8):
+        worker.ask()
+    third, _ = worker.ask(turn=Precedence.IDLE, patience=None), worker.ask()
+    assert third in worker.ids() and worker.ids(Revoked) == [first, second]
 
 
 def test_a_next_turn_waits_a_little_for_its_cache_but_not_for_ever():

@@ -16,6 +16,7 @@ Worker = Callable[[ToWorker], None]
 """Is given the desk's messages. It must not call the desk meanwhile."""
 MOST_CHATS = 100_000
 _MOST_PASSES = 32
+_MANY_CLIENTS = 8  # beside whom one more stream is hardly felt
 _LONGEST_RETRY = 60  # the official clients ignore a later one
 _UNKNOWN_HOLD = 60.0
 
@@ -49,6 +50,10 @@ class _Lane:
     """Seconds for which a seat has lately been held."""
     read_at: float = 0.0
     gauged: bool = False
+
+    @property
+    def clients(self) -> int:
+        return len(self.seated) - len(self.spare)
 
 
 class Desk:
@@ -90,7 +95,7 @@ class Desk:
                 lane.room.forget()
             else:
                 wanted = self._room is None and any(
-                    message.lane in queue.lanes for queue in self._queues if queue.turn != Precedence.SPARE
+                    message.lane in queue.lanes for queue in self._queues if queue.turn < Precedence.SPARE
                 )
                 lane.room.read(message.running, message.waiting, len(lane.seated), wanted, lane.read_at)
             while lane.room.queued and lane.spare:
@@ -106,7 +111,9 @@ class Desk:
         return lane.room.size if self._room is None else self._room or None
 
     def _admits(self, lane: _Lane, turn: Precedence) -> bool:
-        if turn == Precedence.SPARE and (lane.room.queued or len(lane.spare) > len(lane.seated) / 8):
+        if turn >= Precedence.SPARE and (lane.room.queued or len(lane.spare) > len(lane.seated) / 8):
+            return False
+        if turn == Precedence.IDLE and 0 < lane.clients < _MANY_CLIENTS:
             return False
         return len(lane.seated) < (self._size(lane) or math.inf)
 
@@ -131,7 +138,7 @@ class Desk:
     def _choose(self, ticket: _Ticket, lanes: list[_Lane]) -> _Lane | None:
         turn = ticket.ask.turn
         free = [lane for lane in lanes if self._admits(lane, turn)]
-        if not free and turn != Precedence.SPARE and (lent := next((lane for lane in lanes if lane.spare), None)):
+        if not free and turn < Precedence.SPARE and (lent := next((lane for lane in lanes if lane.spare), None)):
             self._revoke(lent)
             free = [lent] * self._admits(lent, turn)
         home = self._lanes.get(self._homes.get(ticket.ask.follows, ""))
@@ -182,8 +189,11 @@ class Desk:
     def _seat(self, ticket: _Ticket, lane: _Lane) -> None:
         ask, ticket.lane, ticket.seated_at = ticket.ask, lane, monotonic()
         lane.seated.add(ticket)
-        if ask.turn == Precedence.SPARE:
+        if ask.turn >= Precedence.SPARE:
             lane.spare.add(ticket)
+        elif lane.clients == 1:
+            for each in [each for each in lane.spare if each.ask.turn == Precedence.IDLE]:
+                self._revoke(lane, each)
         self._held[ask.client] += 1
         if ask.chat:
             self._homes[ask.chat] = lane.state.lane
@@ -192,8 +202,8 @@ class Desk:
                 self._homes.popitem(last=False)
         ticket.worker(Granted(ask.id, lane.state.lane))
 
-    def _revoke(self, lane: _Lane) -> None:
-        ticket = max(lane.spare, key=lambda each: each.seated_at)
+    def _revoke(self, lane: _Lane, ticket: _Ticket | None = None) -> None:
+        ticket = ticket or max(lane.spare, key=lambda each: each.seated_at)
         self._remove(ticket)
         ticket.worker(Revoked(ticket.ask.id))
 

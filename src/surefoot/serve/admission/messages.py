@@ -11,6 +11,8 @@ class Precedence(IntEnum):
     NEW = 1
     SPARE = 2
     """Work for which no one waits. It gets only what no client wants, and gives that back when one does."""
+    IDLE = 3
+    """Spare work that also keeps away from a few clients, whom one more stream would slow down."""
 
 
 class Ask(Struct, tag=True):

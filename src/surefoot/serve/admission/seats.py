@@ -107,7 +107,7 @@ class Seat:
         self._revoked.clear()
         self.release()
         admission, since, self._failed = self._admission, monotonic(), failed
-        admission.metrics.queued.inc(turn != Precedence.SPARE)
+        admission.metrics.queued.inc(turn < Precedence.SPARE)
         try:
             async with asyncio.timeout(patience):
                 while not self.held:
@@ -126,7 +126,7 @@ class Seat:
                 raise overloaded(503, "The request waited too long for its turn.", 60) from None
             raise
         finally:
-            admission.metrics.queued.dec(turn != Precedence.SPARE)
+            admission.metrics.queued.dec(turn < Precedence.SPARE)
             self.waited += monotonic() - since
 
     async def unless_revoked(self, work: Coroutine[Any, Any, None]) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +19,11 @@ from surefoot.serve.auditing.finish import Finisher, Fork
 
 PATIENCE = 900.0
 """Seconds for which an audit may wait for a seat, until its first finish is made."""
+IDLE_PATIENCE = 60.0
+"""Seconds for which it waits for an idle engine, before it runs beside a few clients."""
+SETTLE_SECONDS = 0.05
+"""A gap that is shorter than this is only a client sending its next request."""
+_SMALL_BACKLOG = 8  # past which idle moments are evidently too few
 MOST_AUDITS, MOST_BYTES = 64, 128 << 20
 """That a worker holds at once, and of their requests."""
 
@@ -30,6 +36,7 @@ class AuditJob:
     size: int
     """Of its request, in bytes."""
     finishes: int = 0
+    waits_for_idle: bool = False
 
 
 class Auditor:
@@ -45,6 +52,7 @@ class Auditor:
             job.done.dropped = "backlog"
             self._on_done(job.done)
             return
+        job.waits_for_idle = self._turn == Precedence.SPARE and len(self._jobs) < _SMALL_BACKLOG
         self._jobs[task := asyncio.create_task(self._run(job))] = job
         task.add_done_callback(self._conclude)
 
@@ -77,11 +85,13 @@ class Auditor:
         try:
             while True:
                 async with asyncio.timeout(patience and patience - seat.waited):
-                    await seat.take(self._turn)
+                    await self._take_seat(job)
                 known = seat.place[0].capabilities(seat.place[1])
                 finisher = Finisher(known.engine, fork, seat.lane.rank)
                 try:
                     if not await seat.unless_revoked(self._generate(finisher, known, fork)):
+                        if finisher.reached is fork and finisher.generation.tokens > fork.tokens:
+                            job.waits_for_idle = False  # or it would write and lose these in every gap
                         fork = finisher.reached
                         continue
                 finally:
@@ -99,6 +109,16 @@ class Auditor:
         finally:
             seat.release()
         return None
+
+    async def _take_seat(self, job: AuditJob) -> None:
+        if job.waits_for_idle:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(IDLE_PATIENCE - job.seat.waited):
+                    while True:
+                        await job.seat.take(Precedence.IDLE)
+                        if await job.seat.unless_revoked(asyncio.sleep(SETTLE_SECONDS)):
+                            return
+        await job.seat.take(self._turn)
 
     @staticmethod
     async def _generate(finisher: Finisher, known: Capabilities, fork: Fork) -> None:
