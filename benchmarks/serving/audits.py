@@ -65,12 +65,15 @@ def compared(waits):
         audited, steered = (np.percentile([waits[name][n] for n in rounds], share) for name in reversed(SHARES))
         return round(float(audited / steered), 3)
 
+    def interval(share):
+        return np.percentile([ratio(share, each) for each in draws], (2.5, 97.5)).round(3).tolist()
+
     every = range(len(waits["steered"]))
     draws = np.random.default_rng(0).choice(every, (2000, len(every)))
     return {
         f"p{share}": {
             "ratio": ratio(share, every),
-            "interval": np.percentile([ratio(share, each) for each in draws], (2.5, 97.5)).round(3).tolist(),
+            "interval": interval(share) if len(every) >= 4 else None,
             "by_round": [ratio(share, [n]) for n in every],
         }
         for share in (50, 95)
