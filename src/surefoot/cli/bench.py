@@ -84,7 +84,8 @@ def command(ctx: click.Context, /, file: Path | None, plot: Path | None, as_json
             asyncio.run(_measure(plan, proxies, given, result))
         finally:
             if plan.replies:
-                _report(result := result | {"results": summarise(plan.replies)}, as_json)
+                result["results"] = summarise(plan.replies)
+                _report(result, as_json)
         if plot:
             _draw(result["results"], plot)
     if failed := [each for each in result["results"] if each["errors"]]:
